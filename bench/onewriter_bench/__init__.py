@@ -1,0 +1,1 @@
+"""`onewriter bench`: the product beside direct SQLite, in real processes."""

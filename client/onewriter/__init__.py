@@ -1,0 +1,1 @@
+"""Many processes, one SQLite file, one writer."""

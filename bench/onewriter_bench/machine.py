@@ -1,0 +1,38 @@
+"""The facts that a reader needs to judge the figures: hardware, disk, versions and settings."""
+
+import os
+import platform
+import sqlite3
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from onewriter_bench.disk import filesystem_of, sync_time_ms
+
+
+@dataclass(frozen=True)
+class Machine:
+    system: str
+    cores: int | None
+    filesystem: str | None
+    sync_ms: float
+    python: str
+    sqlite: str
+    apsw: str
+    onewriter: str
+    # The broker honours these. Only their names, since a report gets passed around.
+    variables: list[str]
+
+
+def describe_machine(directory: Path) -> Machine:
+    return Machine(
+        system=f"{platform.system()} {platform.machine()}",
+        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        filesystem=filesystem_of(directory),
+        sync_ms=sync_time_ms(directory),
+        python=platform.python_version(),
+        sqlite=sqlite3.sqlite_version,
+        apsw=version("apsw"),
+        onewriter=version("onewriter"),
+        variables=sorted(name for name in os.environ if name.startswith("ONEWRITER_")),
+    )

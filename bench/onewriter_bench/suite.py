@@ -1,0 +1,45 @@
+"""Runs everything that a plan names, and collects the results."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onewriter_bench import idle_broker
+from onewriter_bench.contest import Standing, hold_contest
+from onewriter_bench.disk import scratch_directory
+from onewriter_bench.idle_broker import IdleCost, measure_idle
+from onewriter_bench.local_reads import ReadRates, measure_reads
+from onewriter_bench.machine import Machine, describe_machine
+from onewriter_bench.plan import Plan
+from onewriter_bench.progress import Progress
+from onewriter_bench.sync_delay import delayed_syncs
+from onewriter_bench.workloads import WORKLOADS
+
+NAMES = (*(workload.name for workload in WORKLOADS), "reads", "idle")
+
+
+@dataclass
+class Results:
+    """Its fields, nested, are the keys of `--json`."""
+
+    plan: Plan
+    machine: Machine
+    writes: list[Standing] = field(default_factory=list)
+    reads: list[ReadRates] = field(default_factory=list)
+    idle: IdleCost | None = None
+
+
+def run_suite(plan: Plan, parent: Path) -> Results:
+    workloads = [workload for workload in WORKLOADS if workload.name in plan.workloads]
+    reads = "reads" in plan.workloads
+    idle = "idle" in plan.workloads and idle_broker.MEASURABLE
+    steps = plan.repeats * sum(len(workload.contenders) for workload in workloads) + reads + idle
+    with scratch_directory(parent) as directory:
+        results = Results(plan, describe_machine(directory))
+    with delayed_syncs(plan.sync_delay_ms), Progress(steps, plan.seconds + 1) as progress:
+        for workload in workloads:
+            results.writes += hold_contest(workload, plan, parent, progress)
+        if reads:
+            results.reads = measure_reads(plan, parent, progress)
+        if idle:
+            results.idle = measure_idle(plan, parent, progress)
+    return results

@@ -1,0 +1,17 @@
+"""The contests between writers, in the order in which they run."""
+
+from typing import Any
+
+from onewriter_bench.workloads.board import Board
+from onewriter_bench.workloads.claims import BatchClaims, InteractiveClaims
+from onewriter_bench.workloads.inserts import Inserts, LoneInserts, PipelinedInserts
+from onewriter_bench.workloads.interface import Workload
+
+WORKLOADS: tuple[Workload[Any], ...] = (
+    Inserts(),
+    PipelinedInserts(),
+    BatchClaims(),
+    InteractiveClaims(),
+    Board(),
+    LoneInserts(),
+)

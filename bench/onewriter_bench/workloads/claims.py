@@ -1,0 +1,80 @@
+"""A task claim (SELECT, UPDATE, INSERT, SELECT), as one batch and as an interactive transaction.
+
+The task with the lowest turn is next, and a claimed task goes to the back of the queue. So the
+queue never runs dry, and it has the same size for a fast contender as for a slow one.
+"""
+
+from onewriter_bench.audit import require_same
+from onewriter_bench.contenders import SQL_CONTENDERS
+from onewriter_bench.contenders.interface import SqlSession
+from onewriter_bench.meter import Ack
+from onewriter_bench.workloads.interface import Part, Workload
+
+_TASKS = 1000
+
+_NEXT = "SELECT id, turn FROM tasks ORDER BY turn LIMIT 1"
+_TAKE = f"UPDATE tasks SET owner = ?, turn = turn + {_TASKS} WHERE id = "
+_RECORD = "INSERT INTO claims(client, sequence, task, turn) "
+_READ = "SELECT id, title, owner FROM tasks "
+
+
+class BatchClaims(Workload[SqlSession]):
+    name = "claim-batch"
+    contenders = SQL_CONTENDERS
+
+    def prepare(self, session: SqlSession) -> None:
+        schema = [
+            "CREATE TABLE tasks(id INTEGER PRIMARY KEY, title TEXT, owner INTEGER, turn INTEGER)",
+            "CREATE INDEX tasks_by_turn ON tasks(turn)",
+            # No unique constraint, which would hide a double claim from the check.
+            "CREATE TABLE claims(id INTEGER PRIMARY KEY, client INTEGER, sequence INTEGER,"
+            " task INTEGER, turn INTEGER)",
+        ]
+        add = "INSERT INTO tasks(id, title, turn) VALUES (?, ?, ?)"
+        session.batch([(sql, ()) for sql in schema])
+        session.batch([(add, (task, f"task {task}", task)) for task in range(_TASKS)])
+
+    def part(self, session: SqlSession, client: int, clients: int) -> Part:
+        # A batch can't pass one statement's result to the next, so each finds the task itself.
+        take = _TAKE + "(SELECT id FROM tasks ORDER BY turn LIMIT 1)"
+        last = "ORDER BY turn DESC LIMIT 1"
+        record = _RECORD + f"SELECT ?, ?, id, turn - {_TASKS} FROM tasks {last}"
+        read = _READ + last
+
+        def claim(sequence: int) -> Ack:
+            found, _, _, claimed = session.batch(
+                [(_NEXT, ()), (take, (client,)), (record, (client, sequence)), (read, ())]
+            )
+            return claimed[0][2], sequence, claimed[0][0], found[0][1]
+
+        return lambda meter: meter.repeat(claim)
+
+    def check(self, session: SqlSession, acks: list[Ack]) -> None:
+        claims = session.query("SELECT client, sequence, task, turn FROM claims ORDER BY turn")
+        require_same("claims", acks, claims)
+        require_same(
+            "turns taken",
+            ((turn % _TASKS, turn) for turn in range(len(acks))),
+            ((task, turn) for _, _, task, turn in claims),
+        )
+        tasks: dict[int, Ack] = {task: (task, None, task) for task in range(_TASKS)}
+        for client, _, task, turn in claims:
+            tasks[task] = (task, client, turn + _TASKS)
+        require_same("tasks", tasks.values(), session.query("SELECT id, owner, turn FROM tasks"))
+
+
+class InteractiveClaims(BatchClaims):
+    name = "claim-interactive"
+
+    def part(self, session: SqlSession, client: int, clients: int) -> Part:
+        take, record, read = _TAKE + "?", _RECORD + "VALUES (?, ?, ?, ?)", _READ + "WHERE id = ?"
+
+        def claim(sequence: int) -> Ack:
+            with session.transaction() as tx:
+                task, turn = tx.query(_NEXT, ())[0]
+                tx.execute(take, (client, task))
+                tx.execute(record, (client, sequence, task, turn))
+                owner = tx.query(read, (task,))[0][2]
+            return owner, sequence, task, turn
+
+        return lambda meter: meter.repeat(claim)

@@ -1,0 +1,56 @@
+"""Inserts of one small row each: one at a time, pipelined, and from one client alone."""
+
+from onewriter_bench.audit import require_same
+from onewriter_bench.contenders import SQL_CONTENDERS
+from onewriter_bench.contenders.interface import SqlSession
+from onewriter_bench.meter import Ack, Pending
+from onewriter_bench.workloads.interface import Part, Workload
+
+PIPELINE_DEPTH = 256
+
+_INSERT = "INSERT INTO events(client, sequence, body) VALUES (?, ?, ?)"
+_BODY = '{"kind": "tool_call", "tool": "search", "status": "ok", "tokens": 1234}'
+
+
+class Inserts(Workload[SqlSession]):
+    name = "insert"
+    contenders = SQL_CONTENDERS
+
+    def prepare(self, session: SqlSession) -> None:
+        session.execute(
+            "CREATE TABLE events"
+            "(id INTEGER PRIMARY KEY, client INTEGER, sequence INTEGER, body TEXT)"
+        )
+
+    def part(self, session: SqlSession, client: int, clients: int) -> Part:
+        def insert(sequence: int) -> Ack:
+            row = (client, sequence, _BODY)
+            session.execute(_INSERT, row)
+            return row
+
+        return lambda meter: meter.repeat(insert)
+
+    def check(self, session: SqlSession, acks: list[Ack]) -> None:
+        require_same("events", acks, session.query("SELECT client, sequence, body FROM events"))
+
+
+class PipelinedInserts(Inserts):
+    name = "pipelined"
+
+    def part(self, session: SqlSession, client: int, clients: int) -> Part:
+        submit = session.submit
+        if submit is None:
+            return super().part(session, client, clients)
+
+        def insert(sequence: int) -> tuple[Pending, Ack]:
+            row = (client, sequence, _BODY)
+            return submit(_INSERT, row), row
+
+        return lambda meter: meter.pipeline(insert, PIPELINE_DEPTH)
+
+
+class LoneInserts(Inserts):
+    name = "lone-insert"
+
+    def processes(self, clients: int) -> int:
+        return 1

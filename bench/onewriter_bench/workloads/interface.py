@@ -1,0 +1,37 @@
+"""What the harness needs from a workload."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from onewriter_bench.contenders.interface import Contender
+from onewriter_bench.meter import Ack, Meter
+
+Session = TypeVar("Session")
+
+# A client's part: it runs one of the meter's loops, a few times to warm up and then for the record.
+Part = Callable[[Meter], None]
+
+
+class Workload(ABC, Generic[Session]):
+    """What the clients do, and what it must leave behind. It is pickled and sent to each client."""
+
+    name: str
+    # The first is the baseline of the ratios.
+    contenders: Sequence[Contender[Session]]
+
+    def processes(self, clients: int) -> int:
+        """How many client processes run when the user asks for `clients`."""
+        return clients
+
+    @abstractmethod
+    def prepare(self, session: Session) -> None:
+        """Fill an empty store."""
+
+    @abstractmethod
+    def part(self, session: Session, client: int, clients: int) -> Part:
+        """The part of one client. They are numbered from 0."""
+
+    @abstractmethod
+    def check(self, session: Session, acks: list[Ack]) -> None:
+        """Raise `BenchError` unless the store holds exactly the acknowledged writes."""

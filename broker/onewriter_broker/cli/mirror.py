@@ -1,0 +1,47 @@
+"""`onewriter mirror`"""
+
+from collections import Counter
+
+import click
+
+from onewriter_broker.cli.long_work import long_work
+from onewriter_broker.copying.mirror import Mirror
+from onewriter_broker.printable import printable
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=click.Path(readable=False))
+@click.argument("dest", type=click.Path(readable=False))
+@click.option(
+    "--exclude",
+    metavar="PATTERN",
+    multiple=True,
+    help="Leave out names that match, or paths from DIR if it has a slash. May be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="List what would be copied, and change nothing.")
+def mirror(directory: str, dest: str, exclude: tuple[str, ...], dry_run: bool) -> None:
+    """Copy a live directory safely, or refresh an earlier copy.
+
+    Databases are copied as snapshots, and JSONL files up to their last whole line. A file that
+    can't be copied is named, the rest is done, and the status is 1.
+
+    \b
+    Example:
+      onewriter mirror ~/.agent workspace/home --exclude '*.log' --exclude cache/
+    """
+    counts: Counter[str] = Counter()
+    with long_work(bars=not dry_run) as display:
+        job = Mirror(directory, dest, exclude=exclude, dry_run=dry_run, progress=display.show_bytes)
+        total = job.count_files() if display.draws else 0
+        for event in job.run():
+            counts[event.kind] += 1
+            if event.detail:
+                display.say(f"{event.path}: {event.detail}")
+            elif dry_run and event.kind == "copied":
+                click.echo(printable(event.path))
+            display.show_files(sum(counts.values()) - counts["note"], total)
+    summary = f"{counts['copied']} {'to copy' if dry_run else 'copied'}"
+    summary += f", {counts['unchanged']} unchanged"
+    if counts["failed"]:
+        raise click.ClickException(f"{summary}, {counts['failed']} failed")
+    click.echo(summary, err=dry_run)

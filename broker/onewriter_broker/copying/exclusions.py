@@ -1,0 +1,25 @@
+"""What `--exclude` patterns match."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+
+class Exclusions:
+    """Shell patterns. One with a slash in it matches the path from the top; others, any name.
+
+    A slash at the end means directories only.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._rules = []
+        for pattern in patterns:
+            glob = pattern.rstrip("/")
+            anchored, directories_only = "/" in glob, glob != pattern
+            self._rules.append((glob.removeprefix("./").lstrip("/"), anchored, directories_only))
+
+    def match(self, path: str, *, is_directory: bool) -> bool:
+        name = path.rpartition("/")[2]
+        return any(
+            (is_directory or not directories_only) and fnmatchcase(path if anchored else name, glob)
+            for glob, anchored, directories_only in self._rules
+        )

@@ -1,0 +1,29 @@
+"""The file names that mean something to SQLite or to onewriter."""
+
+import os
+import re
+
+LOGS = ("-wal", "-journal")  # The sidecars that can hold data.
+SIDECARS = (*LOGS, "-shm")
+
+_BROKERS = (".onewriter.lock", ".onewriter.appends")
+_PARTIAL = re.compile(r"\.onewriter\.partial-[0-9a-f]{16}")
+
+
+def without_sidecar_suffix(path: str) -> str | None:
+    """The database that `path` would belong to, going by its name alone."""
+    base, dash, suffix = path.rpartition("-")
+    return base if dash + suffix in SIDECARS else None
+
+
+def partial_beside(path: str) -> str:
+    """A fresh name for a file on its way to `path`. It is short, however long that one is."""
+    return os.path.join(os.path.dirname(path), f".onewriter.partial-{os.urandom(8).hex()}")
+
+
+def is_partial(name: str) -> bool:
+    return _PARTIAL.fullmatch(name) is not None
+
+
+def is_ours(name: str) -> bool:
+    return (without_sidecar_suffix(name) or name) in _BROKERS or is_partial(name)

@@ -1,0 +1,207 @@
+"""`connect`, and the blocking connection: writes go to the broker, reads to the file."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from onewriter import _operations, _wire, _work
+from onewriter._errors import warn_unread
+from onewriter._operations import Results
+from onewriter._readers import Readers, View
+from onewriter._session import Call
+from onewriter._statements import Parameters, Result
+from onewriter._transaction import Holders, Transaction, open_transaction
+
+if TYPE_CHECKING:
+    from onewriter._driver import Driver
+
+_MAX_TIMEOUT = 1e9
+
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def connect(
+    path: str | os.PathLike[str],
+    *,
+    timeout: float = 120.0,
+    autostart: bool = True,
+    foreign_keys: bool = True,
+) -> "Connection":
+    """Open a database. Nothing is created, and no broker is started, before the first write.
+
+    `timeout` is the number of seconds that each request may take, its wait for the writer included.
+    """
+    name = os.fsdecode(path)
+    if name in ("", ":memory:") or name.startswith("file:") or "\0" in name:
+        raise ValueError(f"connect() takes the path of a database file, not {name!r}")
+    if not 0 < timeout <= _MAX_TIMEOUT:
+        raise ValueError(f"timeout must be a finite number of seconds above 0, not {timeout!r}")
+    # Not abspath: it would drop a `..` that follows a symbolic link.
+    name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+    directory = os.path.dirname(name)
+    if os.path.isdir(name):
+        raise sqlite3.OperationalError(f"unable to open database file: {name} is a directory")
+    if not os.path.isdir(directory):
+        raise sqlite3.OperationalError(
+            f"unable to open database file: there is no directory {directory}"
+        )
+    return Connection(name, float(timeout), autostart, foreign_keys)
+
+
+class Pending:
+    """A write that `Connection.submit` has accepted."""
+
+    __slots__ = ("_call", "_driver")
+
+    def __init__(self, driver: "Driver", call: Call) -> None:
+        self._driver = driver
+        self._call = call
+
+    def done(self) -> bool:
+        """Whether `result` would return without waiting."""
+        return self._call.done
+
+    def result(self) -> Result:
+        """Wait until the write is durable, or raise its error."""
+        call = self._call
+        if not call.done or call.error:
+            self._driver.wait(call)
+            if call.error:
+                raise call.error
+        return _operations.merged(call.results)
+
+
+class Connection:
+    """Made by `connect`. Safe to share between threads, and to go on using after a fork."""
+
+    def __init__(self, path: str, timeout: float, autostart: bool, foreign_keys: bool) -> None:
+        self._path = path
+        self._timeout = timeout
+        self._autostart = autostart
+        self._flags = _wire.FOREIGN_KEYS if foreign_keys else 0
+        self._readers = Readers(path, timeout)
+        self._driver: Driver | None = None
+        self._holders: Holders = {}
+        self._starting = threading.Lock()
+        _connections.add(self)
+
+    def execute(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Result:
+        """Run one statement through the broker, and return once it is durable.
+
+        With `key`, a repeat of the same request returns the first result and applies nothing.
+        """
+        return _operations.merged(self._write(_work.of_statement(sql, parameters), key))
+
+    def executemany(
+        self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
+    ) -> Result:
+        """Run one statement for each row of parameters: for all of them, or for none."""
+        return _operations.merged(self._write(_work.of_rows(sql, rows), key))
+
+    def batch(self, statements: _work.Batch, *, key: str | None = None) -> list[Result]:
+        """Run several statements in one round trip: all of them, or none."""
+        return _operations.each(self._write(_work.of_batch(statements), key))
+
+    def script(self, script: str, *, key: str | None = None) -> Result:
+        """Run SQL text with any number of statements: all of them, or none."""
+        return self._script(script, key)[1]
+
+    def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
+        """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
+        work = _work.of_statement(sql, parameters)
+        driver = self._writer()
+        call = _operations.write_call(work, self._flags | _wire.PIPELINED, key)
+        driver.submit(call)
+        return Pending(driver, call)
+
+    def transaction(self) -> Transaction:
+        """Hold the writer for a `with` block. Inside another, this nests as a savepoint."""
+        return Transaction(self._driver or self._start(), self._flags, self._holders)
+
+    def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        """Read from the file itself. This sees every write that has returned, in any process."""
+        if self._holders:
+            self._require_no_transaction()
+        return self._readers.query(sql, parameters)
+
+    def read(self) -> View:
+        """One snapshot for a `with` block: for several queries, or a streamed one."""
+        self._require_no_transaction()
+        return View(self._readers)
+
+    def close(self) -> None:
+        """Wait for what was submitted, and raise the first error that nobody has read."""
+        driver, error = self._driver, None
+        try:
+            if driver is not None and driver.usable:
+                if transaction := open_transaction(self._holders):
+                    driver.abandon(transaction._number)
+                driver.drain()
+        finally:
+            self._readers.close()
+            if driver is not None:
+                error = driver.close()
+        if error is not None:
+            raise error
+
+    def __enter__(self) -> "Connection":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.close()
+        except sqlite3.Error as unread:
+            if error is None:
+                raise
+            warn_unread(unread)  # raising it would hide the error that ended the block
+
+    def __repr__(self) -> str:
+        return f"<onewriter.Connection to {self._path!r}>"
+
+    def _script(self, script: str, key: str | None = None) -> tuple[list[Result], Result]:
+        return _operations.script_results(self._write(_work.of_script(script), key))
+
+    def _write(self, work: _work.Work, key: str | None) -> Results:
+        return self._writer().run(_operations.write(work, self._flags, key))
+
+    def _writer(self) -> "Driver":
+        if self._holders:
+            self._require_no_transaction()
+        return self._driver or self._start()
+
+    def _start(self) -> "Driver":
+        from onewriter._driver import Driver  # a process that only reads loads no zmq
+
+        with self._starting:
+            if self._readers.closed:
+                raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+            if self._driver is None:
+                self._driver = Driver(self._path, self._timeout, self._autostart)
+            return self._driver
+
+    def _require_no_transaction(self) -> None:
+        if open_transaction(self._holders):
+            raise sqlite3.ProgrammingError(
+                "this thread has a transaction open on this connection; call the transaction's own"
+                " methods, since this call would wait for it or miss its writes"
+            )
+
+
+def _after_fork() -> None:
+    """The child is a new client. What was in flight, or in a transaction, stays the parent's."""
+    for connection in _connections:
+        connection._driver = None
+        connection._holders = {}
+        connection._starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

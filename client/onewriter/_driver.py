@@ -1,0 +1,349 @@
+"""Runs a session over a channel, for any number of blocking threads.
+
+There is no I/O thread in the way of a write. One waiting thread, the leader, sleeps on the channel
+and serves every caller; the others sleep on locks of their own. Session and channel are touched
+only under the mutex, so leadership is just an economy: if Ctrl-C makes a leader vanish, its lease
+runs out and another thread takes over.
+"""
+
+import atexit
+import os
+import select
+import socket
+import sqlite3
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import TypeVar
+
+import zmq
+
+from onewriter import _discovery, _schema, _wire
+from onewriter._channel import Channel
+from onewriter._errors import OutcomeUnknown, Unavailable, warn_unread
+from onewriter._operations import Operation
+from onewriter._session import Call, Session
+
+_T = TypeVar("_T")
+
+_SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
+_BATCH = 64  # pipelined requests go out when this many have gathered, or a reply comes
+_PROCESS = os.urandom(8)
+
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+class Driver:
+    def __init__(self, path: str, timeout: float, autostart: bool) -> None:
+        self._timeout = timeout
+        self._autostart = autostart
+        self._session = Session(path, _identity(), _schema.answer)
+        self._mutex = threading.Lock()
+        self._channel: Channel | None = None
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+        self._descriptors: tuple[int, ...] = (self._bell.fileno(),)
+        self._leader = 0
+        self._lease = 0.0
+        self._followers: dict[int, tuple[Callable[[], bool], threading.Lock]] = {}
+        self._abandoned: deque[int] = deque()
+        self._courier: threading.Thread | None = None
+        self._heard = 0.0
+        self._attempts = 0
+        self._closed = self._disowned = False
+        _drivers.add(self)
+
+    @property
+    def usable(self) -> bool:
+        return not self._closed
+
+    def __del__(self) -> None:
+        if hasattr(self, "_closed") and not sys.is_finalizing() and (error := self.close()):
+            warn_unread(error)
+
+    def disown(self) -> None:
+        """In a forked child: the sockets, and all that is in flight, belong to the parent."""
+        self._mutex = threading.Lock()
+        self._session = Session(self._session.path, {}, _schema.answer)
+        self._channel = self._courier = None
+        self._closed = self._disowned = True
+
+    def run(self, operation: Operation[_T]) -> _T:
+        """Wait for each call of an operation. If interrupted, leave no transaction behind."""
+        call = None
+        try:
+            call = next(operation)
+            while True:
+                self._wait(lambda: call.done, call)  # noqa: B023
+                call = operation.throw(call.error) if call.error else next(operation)
+        except StopIteration as stop:
+            result: _T = stop.value
+            return result
+        except BaseException as error:
+            if call is not None and error is not call.error:
+                self.abandon(call.number, call.transaction)
+            raise
+
+    def submit(self, call: Call) -> None:
+        """Send without waiting, unless too much is in flight already."""
+        session = self._session
+        if session.full:
+            self._wait(lambda: not session.full)
+        with self._mutex:
+            now = monotonic()
+            self._add(call, now)
+            if self._courier is None:
+                # Not a daemon, so a program that exits first sees its writes through.
+                courier = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
+                courier.start()
+                self._courier = courier
+            if session.unsent >= _BATCH or not session.in_flight:
+                self._serve(now)
+                if not session.linked:
+                    self._ring()
+
+    def wait(self, call: Call) -> None:
+        if not call.done:
+            if self._disowned:
+                raise OutcomeUnknown("only the process that submitted a write learns its result")
+            self._wait(lambda: call.done)
+        if call.error:
+            self._session.unread.pop(call.number, None)
+
+    def abandon(self, *numbers: int) -> None:
+        """Give up on requests, or the transactions they began. Safe in a finalizer."""
+        self._abandoned.extend(filter(None, numbers))
+        if self._mutex.acquire(timeout=_SLICE):
+            try:
+                self._serve(monotonic())
+            finally:
+                self._mutex.release()
+
+    def drain(self) -> None:
+        self._wait(lambda: not self._session.pending)
+
+    def close(self) -> sqlite3.Error | None:
+        """Hang up, and return the first error that nobody read."""
+        self._closed = True
+        with self._mutex:
+            self._hang_up()
+        return self.take_unread()
+
+    def take_unread(self) -> sqlite3.Error | None:
+        unread, self._session.unread = self._session.unread, {}
+        return unread[min(unread)].error if unread else None
+
+    def _hang_up(self) -> None:
+        if self._channel:
+            self._session.confirm()
+            self._send(monotonic())
+            self._channel.close(linger_ms=500)
+            self._channel = None
+        self._session.link_down()
+        self._session.give_up("the connection was closed")
+        self._wake_followers()
+        self._bell.close()
+        self._ringer.close()
+
+    def _deliver(self) -> None:
+        """Sees submitted requests through, resends included, while the caller does other things."""
+        while True:
+            self.drain()
+            with self._mutex:
+                if not self._session.pending:
+                    self._courier = None
+                    return
+
+    def _add(self, call: Call, now: float) -> None:
+        if self._disowned:
+            raise sqlite3.ProgrammingError("a transaction stays with the process that began it")
+        if self._closed:
+            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+        if self._channel and now - self._heard > 0.002 and self._channel.ended():
+            self._lose_link(now)  # what isn't sent to a dead broker is never in doubt
+        self._session.add(call, threading.get_ident(), now + self._timeout)
+
+    def _wait(self, finished: Callable[[], bool], call: Call | None = None) -> None:
+        me = threading.get_ident()
+        woken: list[tuple[int, int]] = []
+        try:
+            while True:
+                with self._mutex:
+                    now = monotonic()
+                    if call is not None:
+                        self._add(call, now)
+                        call = None
+                    self._serve(now, woken)
+                    if finished():
+                        return
+                    if self._leader in (0, me) or now > self._lease:
+                        self._leader, self._lease = me, now + 3 * _SLICE
+                        turn = None
+                        linked, descriptors = self._session.linked, self._descriptors
+                        if not linked:
+                            self._lease = now + 10 * _SLICE
+                    else:
+                        turn = threading.Lock()
+                        turn.acquire()
+                        self._followers[me] = finished, turn
+                        if not self._session.linked:
+                            self._ring()
+                if turn is not None:
+                    turn.acquire(timeout=_SLICE)
+                elif linked:
+                    woken = _sleep_on(descriptors)
+                else:
+                    self._connect()
+        finally:
+            if self._leader == me:
+                self._leader = 0
+            if self._followers:
+                with self._mutex:
+                    self._followers.pop(me, None)
+                    self._wake_followers()
+
+    def _serve(self, now: float, woken: list[tuple[int, int]] | None = None) -> None:
+        """Do all that can be done without waiting."""
+        session = self._session
+        awaited = len(session.pending)
+        while self._abandoned:
+            session.abandon(self._abandoned[0])
+            self._abandoned.popleft()
+        for descriptor, _ in woken or ():
+            if descriptor == self._descriptors[0]:
+                with suppress(OSError):
+                    self._bell.recv(4096)
+            elif self._channel and descriptor != self._descriptors[1] and self._channel.ended():
+                self._lose_link(now)
+        if self._channel:
+            # Sending can use up the descriptor's edge, so receiving always comes last.
+            self._send(now)
+            while self._receive(now) and self._send(now):
+                pass
+        session.tick(now)  # only now: a reply that has arrived beats its deadline
+        if self._channel and (not session.linked or (not woken and self._silent(now))):
+            self._lose_link(now)
+        if len(session.pending) < awaited:
+            if self._leader not in (0, threading.get_ident()):
+                self._ring()
+            if self._followers:
+                self._wake_followers()
+
+    def _silent(self, now: float) -> bool:
+        return now - self._heard > _SLICE and self._channel is not None and self._channel.ended()
+
+    def _send(self, now: float) -> bool:
+        assert self._channel is not None
+        messages = self._session.flush(now)
+        for message in messages:
+            self._channel.send(message)
+        return bool(messages)
+
+    def _receive(self, now: float) -> bool:
+        assert self._channel is not None
+        received = False
+        while self._session.linked and (message := self._channel.receive()):
+            self._heard = now = monotonic()
+            self._session.receive(message, now)
+            if message[0] == _wire.REPLIES:
+                self._attempts = 0
+            received = True
+        return received
+
+    def _lose_link(self, now: float) -> None:
+        assert self._channel is not None
+        self._receive(now)
+        self._session.link_down()
+        self._session.obstacle = "its broker went away"
+        channel, self._channel = self._channel, None
+        channel.close()
+        self._ring()
+
+    def _connect(self) -> None:
+        """One attempt to reach a broker, made outside the mutex because it can be slow."""
+        session = self._session
+        if self._attempts:
+            sleep(min(0.002 * 1.5 ** min(self._attempts, 20), _SLICE))
+        self._attempts += 1
+        with self._mutex:
+            deadline = min((call.deadline for call in session.pending.values()), default=0.0)
+        try:
+            address = _discovery.locate(session.path, self._autostart, deadline)
+            with self._mutex:
+                if not session.linked and not self._closed:
+                    self._link(address)
+        except _discovery.NotYet as obstacle:
+            with self._mutex:
+                session.obstacle = str(obstacle)
+                # A broker that was there may be restarting; one that never was is a mistake.
+                if isinstance(obstacle, _discovery.NoBroker) and not session.ever_welcomed:
+                    session.fail_unsent(Unavailable(str(obstacle)))
+        except (sqlite3.Error, OSError, zmq.ZMQError) as error:
+            if not isinstance(error, sqlite3.Error):
+                error = Unavailable(f"can't reach the broker for {session.path}: {error}")
+            with self._mutex:
+                session.fail_unsent(error)
+
+    def _link(self, address: str) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = Channel(address)
+        self._descriptors = (self._bell.fileno(), *self._channel.descriptors)
+        self._session.link_up(monotonic())
+        self._heard = 0.0
+
+    def _ring(self) -> None:
+        with suppress(OSError):
+            self._ringer.send(b"!")
+
+    def _wake_followers(self) -> None:
+        """Wake those who are done, and one more if nobody leads."""
+        vacant = not self._leader
+        for thread, (finished, turn) in list(self._followers.items()):
+            done = finished()
+            if done or vacant:
+                vacant = vacant and done
+                del self._followers[thread]
+                turn.release()
+
+
+def _after_fork() -> None:
+    for driver in list(_drivers):
+        driver.disown()
+
+
+def _at_exit() -> None:
+    """Report failed writes while warnings still work. The couriers have ended by now."""
+    for driver in list(_drivers):
+        if error := driver.take_unread():
+            warn_unread(error)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)
+
+
+def _sleep_on(descriptors: tuple[int, ...]) -> list[tuple[int, int]]:
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return poller.poll(_SLICE * 1000)
+
+
+def _identity() -> dict[str, object]:
+    major, minor, patch = sqlite3.sqlite_version_info
+    program = os.path.basename(sys.argv[0] if sys.argv else "")
+    if program in ("", "-c", "__main__.py"):
+        program = os.path.basename(sys.executable or "python")
+    return {
+        "client": os.urandom(12),
+        "process": _PROCESS + str(os.getpid()).encode(),
+        "pid": os.getpid(),
+        "program": program.encode(errors="replace").decode()[:64],
+        "sqlite": major * 1_000_000 + minor * 1000 + patch,
+    }

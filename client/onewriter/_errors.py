@@ -1,0 +1,97 @@
+"""onewriter's own errors, and how any error crosses the wire.
+
+Every error but `OutcomeUnknown` means that the request was not applied.
+"""
+
+import re
+import sqlite3
+import warnings
+
+_SQLITE_ERROR = 1, "SQLITE_ERROR"
+
+
+class Error(sqlite3.OperationalError):
+    """The base of onewriter's own errors. `path` is the file concerned."""
+
+    sqlite_errorcode, sqlite_errorname = _SQLITE_ERROR
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class Unavailable(Error):
+    """No broker could be reached, or the transaction was aborted. Nothing was applied."""
+
+
+class Busy(Error):
+    """The writer was held by someone else until the time-out. Nothing was applied."""
+
+    sqlite_errorcode, sqlite_errorname = 5, "SQLITE_BUSY"
+
+
+class Conflict(Error):
+    """An `expect` was missed, or a `key` was used for another request. Nothing was applied."""
+
+
+class LimitExceeded(Error):
+    """The request was too large, or ran past its deadline. Nothing was applied."""
+
+
+class Quarantined(Error):
+    """The database is damaged, and the broker refuses writes to it. Nothing was applied."""
+
+
+class OutcomeUnknown(Error):
+    """The request was applied once or not at all, and there was no way to learn which in time."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        # Applications retry on these words, and a retry could apply the write twice.
+        super().__init__(re.sub(r"(?i)(lo(?=cked)|bu(?=sy))", r"\1-", message), path)
+
+
+_CLASSES: dict[str, type[sqlite3.Error]] = {
+    kind.__name__: kind
+    for kind in (
+        Unavailable,
+        Busy,
+        Conflict,
+        LimitExceeded,
+        Quarantined,
+        OutcomeUnknown,
+        sqlite3.DatabaseError,
+        sqlite3.DataError,
+        sqlite3.IntegrityError,
+        sqlite3.InterfaceError,
+        sqlite3.InternalError,
+        sqlite3.NotSupportedError,
+        sqlite3.OperationalError,
+        sqlite3.ProgrammingError,
+    )
+}
+
+Description = tuple[str, str, int, str]
+"""An error's class name, text, extended SQLite code and that code's name."""
+
+
+def describe(error: sqlite3.Error) -> Description:
+    code = getattr(error, "sqlite_errorcode", _SQLITE_ERROR[0])
+    name = getattr(error, "sqlite_errorname", _SQLITE_ERROR[1])
+    # A path need not be valid UTF-8.
+    text = str(error).encode(errors="backslashreplace").decode()
+    return type(error).__name__, text, code, name
+
+
+def rebuild(description: Description, path: str | None = None) -> sqlite3.Error:
+    """The exception for a description. A class from a later release becomes the base class."""
+    class_name, text, code, name = description[:4]
+    kind = _CLASSES.get(class_name, Error)
+    error = kind(text, path) if issubclass(kind, Error) else kind(text)
+    vars(error).update(sqlite_errorcode=code, sqlite_errorname=name)
+    return error
+
+
+def warn_unread(error: sqlite3.Error) -> None:
+    """For a failed write whose error there is nobody left to raise to."""
+    message = f"a submitted write failed, and nobody read its result: {error!r}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

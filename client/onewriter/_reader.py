@@ -1,0 +1,173 @@
+"""One local, read-only connection, which knows whether it still reads the file at its path."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from pathlib import Path
+from time import monotonic, sleep
+from typing import NamedTuple
+
+LOOK_EVERY = 0.0005
+"""A reader in a tight loop looks at the path this often. A broker waits longer than this before it
+writes to a file that it has just opened, so every write that has returned is still seen."""
+
+_STALE_WAL_WAIT = 0.5
+_FORK_WAIT = 30.0
+
+_all: "weakref.WeakSet[Reader]" = weakref.WeakSet()
+_opening = threading.RLock()
+
+
+class Files(NamedTuple):
+    """What is at a path. An inode of 0 stands for a file that isn't there."""
+
+    database: int
+    wal: int
+    shm: int
+    changed: int
+    wal_size: int
+
+
+class Reader:
+    """For one thread at a time, which holds `lock` while SQLite runs.
+
+    An `immutable` reader ignores the WAL and takes no locks. It is right only while the WAL is
+    empty and the file stays as it is, which `require_unchanged` checks after the fact.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "closed",
+        "connection",
+        "cursor",
+        "files",
+        "immutable",
+        "lock",
+        "look_at",
+        "path",
+        "real",
+    )
+
+    def __init__(self, path: str, timeout: float, *, immutable: bool = False) -> None:
+        self.closed = True
+        self.path, self.real = path, os.path.realpath(path)
+        self.immutable = immutable
+        self.lock = threading.RLock()
+        self.files = self._look()
+        self.look_at = 0.0
+        # A database that doesn't exist yet is an empty one.
+        uri = "file::memory:"
+        if self.files.database:
+            uri = Path(self.real).as_uri() + ("?mode=ro&immutable=1" if immutable else "?mode=ro")
+        with _opening:
+            self.connection = sqlite3.connect(
+                uri, min(timeout, 2e6), isolation_level=None, check_same_thread=False, uri=True
+            )
+            self.connection.row_factory = sqlite3.Row
+            self.cursor = self.connection.cursor()
+            self.closed = False
+            _all.add(self)
+
+    def take_snapshot(self) -> None:
+        self.cursor.execute("BEGIN")
+        self.cursor.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
+
+    def is_current(self) -> bool:
+        """Whether it is open, on the files that are at the path now."""
+        if self.closed:
+            return False
+        began = monotonic()
+        now, then = self._look(), self.files
+        # With no WAL to signal it, SQLite wouldn't notice a backup copied over the file.
+        if now[:3] == then[:3] and (now.wal_size or now.changed == then.changed):
+            self.look_at = began + LOOK_EVERY
+            return True
+        if then.database and now.database != then.database:
+            # The old file's WAL is beside the new one until the broker has noticed as well.
+            while now.wal == then.wal and now.wal_size and monotonic() < began + _STALE_WAL_WAIT:
+                sleep(0.01)
+                now = self._look()
+        elif then.shm and now.shm != then.shm:
+            self._close_siblings()
+        return False
+
+    def require_unchanged(self) -> None:
+        if self.immutable and self._look().changed != self.files.changed:
+            raise sqlite3.OperationalError(
+                f"database is locked: {self.path} changed during a read that could take no lock;"
+                " read again"
+            )
+
+    def close(self) -> None:
+        with self.lock:
+            self.look_at = 0.0
+            if not self.closed:
+                self.connection.close()
+            self.closed = True
+
+    def __del__(self) -> None:
+        if not self.closed:
+            self.connection.close()
+
+    def _look(self) -> Files:
+        database = _stat(self.path)
+        wal, shm = _stat(self.real + "-wal"), _stat(self.real + "-shm")
+        return Files(
+            database.st_ino if database else 0,
+            wal.st_ino if wal else 0,
+            shm.st_ino if shm else 0,
+            database.st_ctime_ns if database else 0,
+            wal.st_size if wal else 0,
+        )
+
+    def _close_siblings(self) -> None:
+        """A process's connections share one `-shm` mapping, so a dead one must go for all."""
+        with _opening:
+            siblings = [reader for reader in _all if reader.files[:3:2] == self.files[:3:2]]
+        for reader in siblings:
+            if reader.lock.acquire(timeout=_STALE_WAL_WAIT):
+                try:
+                    reader.close()
+                finally:
+                    reader.lock.release()
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise sqlite3.OperationalError(f"can't read {path}: {error.strerror}") from None
+
+
+# A child gets no file locks on a database while it still has an inherited connection to it, and
+# it can close a connection only if no thread was inside SQLite with it at the fork.
+_paused: list[Reader] = []
+
+
+def _pause() -> None:
+    _opening.acquire()
+    deadline = monotonic() + _FORK_WAIT
+    for reader in list(_all):
+        if not reader.lock.acquire(timeout=max(0.0, deadline - monotonic())):
+            reader.connection.interrupt()
+            if not reader.lock.acquire(timeout=_FORK_WAIT):
+                continue
+        _paused.append(reader)
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop().lock.release()
+    _opening.release()
+
+
+def _close_inherited() -> None:
+    for reader in _paused:
+        reader.close()
+    _resume()
+
+
+os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_close_inherited)

@@ -1,0 +1,214 @@
+"""The wire format, shared by both ends. docs/protocol.md describes it in full.
+
+A message is one ZeroMQ frame holding one msgpack array, whose first element is its type.
+Nothing here does I/O. `decode` checks everything that the broker relies on, so that code behind
+it can trust the shapes; it raises `Malformed` and nothing else.
+"""
+
+import sqlite3
+from typing import Any, NamedTuple
+
+import msgpack
+
+from onewriter._errors import describe
+
+PROTOCOL = 1
+
+# Client to broker, on a database's socket.
+HELLO, REQUESTS, POKE, CONFIRM, CANCEL, ANSWER = 1, 2, 3, 4, 5, 6
+# Client to broker, on the control socket.
+OPEN, STATUS, STOP = 16, 17, 18
+# Broker to client.
+WELCOME, REPLIES, WANT, QUESTION, GOODBYE, REFUSED, PROBE, DONE = 32, 33, 34, 35, 36, 37, 38, 39
+
+# What a request asks for. Those from STATEMENTS on belong to an open transaction.
+WRITE, BEGIN, STATEMENTS, SAVEPOINT, RELEASE, ROLLBACK_TO, COMMIT, ROLLBACK = range(8)
+
+# A request's flags.
+FOREIGN_KEYS, PIPELINED, SCRIPT = 1, 2, 4
+
+# The first element of an outcome.
+OK, FAILED = 0, 1
+
+GRACE = 2.0
+"""Seconds past its deadline for which a client still waits for a request's reply."""
+
+MAX_ARRAY = 65_536
+MAX_ELEMENTS = 2_000_000
+MAX_KEY = 1024
+_MAX_MAP = 32
+_SMALL = 65_536
+
+Message = tuple[Any, ...]
+Value = int | float | str | bytes | None
+
+Step = tuple[str, tuple[tuple[Value, ...], ...], int | None]
+"""A statement, the rows of parameters to run it with, and the row count to expect."""
+
+Reply = tuple[int, bytes]
+"""A request's number and its packed outcome."""
+
+
+class Request(NamedTuple):
+    number: int
+    op: int
+    flags: int
+    deadline: float
+    thread: int
+    transaction: int  # the number of its BEGIN, or 0
+    doubt: bytes | None  # on a resend: the ledger under which an earlier broker got it
+    options: dict[str, Any] | None
+    body: bytes
+
+
+class Malformed(Exception):
+    """The peer sent something that isn't the protocol."""
+
+
+def pack(value: object) -> bytes:
+    return msgpack.packb(value)
+
+
+def unpack(data: bytes) -> Any:
+    """Unpack what the broker made: a message to a client, an outcome or a receipt."""
+    return msgpack.unpackb(data, use_list=False)
+
+
+def failure(error: sqlite3.Error) -> bytes:
+    return pack((FAILED, describe(error)))
+
+
+EMPTY_SUCCESS = pack((OK, ()))
+
+_NONE = type(None)
+_FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
+    HELLO: (int, dict),
+    REQUESTS: (int, int, tuple),
+    POKE: (int, int),
+    CONFIRM: (int,),
+    CANCEL: (int,),
+    ANSWER: (int, (str, _NONE)),
+    OPEN: (int, bytes),
+    STATUS: (int,),
+    STOP: (int,),
+}
+_HELLO = {
+    "client": bytes,
+    "process": bytes,
+    "pid": int,
+    "program": str,
+    "sqlite": int,
+    "floor": int,
+    "rowid": int,
+}
+_OPTIONS = {"key": str, "digest": bytes, "layout": tuple, "result": bytes, "depth": int}
+_VALUES = frozenset((int, float, str, bytes, _NONE))
+
+
+def decode(frame: bytes) -> Message:
+    """A client's message. In REQUESTS, the requests come as a list of `Request`."""
+    message = _unpack_bounded(frame)
+    if type(message) is not tuple or not message or type(message[0]) is not int:
+        raise Malformed("a message is an array that starts with its type")
+    kind = message[0]
+    fields = _FIELDS.get(kind)
+    if fields is None:
+        raise Malformed(f"there is no message type {kind}")
+    if kind in (HELLO, OPEN) and message[1:2] != (PROTOCOL,):
+        raise Malformed(
+            f"this broker speaks protocol {PROTOCOL} and the client another;"
+            " upgrade the older of the two, then run `onewriter stop` on the directory"
+        )
+    if len(message) <= len(fields) or not all(map(isinstance, message[1:], fields)):
+        raise Malformed(f"the fields of message type {kind} are wrong")
+    if kind == REQUESTS:
+        return kind, message[1], message[2], [_request(fields) for fields in message[3]]
+    if kind == HELLO:
+        _check_hello(message[2])
+    return message[: len(fields) + 1]
+
+
+def decode_steps(body: bytes) -> tuple[Step, ...]:
+    """The body of a WRITE or STATEMENTS request."""
+    steps = _unpack_bounded(body)
+    if type(steps) is not tuple:
+        raise Malformed("a body is an array of steps")
+    for step in steps:
+        if type(step) is not tuple or len(step) != 3:
+            raise Malformed("a step is a statement, its rows of parameters and a count to expect")
+        sql, rows, expect = step
+        if type(sql) is not str or type(rows) is not tuple or type(expect) not in (int, _NONE):
+            raise Malformed("a step's fields have the wrong types")
+        for row in rows:
+            if type(row) is not tuple or not _VALUES.issuperset(map(type, row)):
+                raise Malformed("a parameter is nil, an integer, a float, text or bytes")
+    return steps
+
+
+def _request(fields: Any) -> Request:
+    if type(fields) is not tuple or len(fields) != len(Request._fields):
+        raise Malformed("a request has the wrong number of fields")
+    number, op, flags, deadline, thread, transaction, doubt, options, body = fields
+    if not (
+        type(number) is type(op) is type(flags) is type(thread) is type(transaction) is int
+        and type(deadline) is float
+        and type(body) is bytes
+        and (doubt is None or type(doubt) is bytes)
+        and number > 0
+        and WRITE <= op <= ROLLBACK
+        and -1e12 < deadline < 1e12
+    ):
+        raise Malformed("a request's fields are wrong")
+    if options is not None:
+        _check_options(options)
+    return tuple.__new__(Request, fields)
+
+
+def _check_options(options: Any) -> None:
+    if type(options) is not dict:
+        raise Malformed("a request's options are a map")
+    for name, value in options.items():
+        # An option changes what a request means, so an unknown one can't be skipped.
+        if type(value) is not _OPTIONS.get(name):
+            raise Malformed("a request has an unknown option, or one of the wrong type")
+    if ("key" in options) != ("digest" in options) or len(options.get("key", "")) > MAX_KEY:
+        raise Malformed(f"a key comes with a digest, and has at most {MAX_KEY} characters")
+    if not all(type(pragma) is str for pragma in options.get("layout", ())):
+        raise Malformed("a layout is an array of PRAGMA statements")
+
+
+def _check_hello(details: dict[str, Any]) -> None:
+    for name, kind in _HELLO.items():
+        value = details.get(name)
+        if type(value) is not kind or (isinstance(value, str | bytes) and len(value) > 256):
+            raise Malformed(f"HELLO lacks a valid {name}")
+    if not -(2**63) <= details["rowid"] < 2**63:
+        raise Malformed("HELLO lacks a valid rowid")
+
+
+def _unpack_bounded(data: bytes) -> Any:
+    """Unpack with a bound on the objects made: a byte of input can become 70 in memory."""
+    try:
+        if len(data) <= _SMALL:
+            return msgpack.unpackb(data, use_list=False, max_map_len=_MAX_MAP, max_ext_len=0)
+        left = MAX_ELEMENTS
+
+        def count(container: Any) -> Any:
+            nonlocal left
+            left -= len(container) + 4
+            if left < 0:
+                raise Malformed(f"a message has at most {MAX_ELEMENTS} elements")
+            return container
+
+        return msgpack.unpackb(
+            data,
+            use_list=False,
+            max_array_len=MAX_ARRAY,
+            max_map_len=_MAX_MAP,
+            max_ext_len=0,
+            list_hook=count,
+            object_hook=count,
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        # The exception's text can quote the input, which may hold parameter values.
+        raise Malformed(f"not msgpack within the limits ({type(error).__name__})") from None

@@ -1,0 +1,131 @@
+"""Turns the arguments of a call into the packed bodies of its requests.
+
+Everything is checked and packed before anything is sent, so a wrong parameter in the last row
+applies nothing, and a slow iterator never holds the writer.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from onewriter import _sql, _wire
+from onewriter._statements import Parameters, Statement, bind, require_text, slots_of
+
+Batch = Iterable[Statement | tuple[str, Parameters] | tuple[str] | str]
+
+_PART_SIZE = 2 << 20
+_OVERHEAD = 48  # counted for each row or step, which keeps a part within the wire's array limit
+
+_T = TypeVar("_T")
+
+
+class Work(NamedTuple):
+    """One atomic call. Several parts go through a transaction, so a call has no size limit."""
+
+    parts: list[bytes]
+    flags: int = 0
+    foreign_keys: bool | None = None  # a script's own choice
+    layout: tuple[str, ...] = ()
+
+
+def of_statement(sql: str, parameters: Parameters) -> Work:
+    row = bind(slots_of(sql), parameters)
+    return Work([_wire.pack(((sql, (row,), None),))])
+
+
+def of_rows(sql: str, rows: Iterable[Parameters]) -> Work:
+    slots = slots_of(sql)
+    bound = (bind(slots, row) for row in rows)
+    chunks = _chunks((row, _size(row)) for row in bound)
+    return Work([_wire.pack(((sql, chunk, None),)) for chunk in chunks])
+
+
+def of_batch(statements: Batch) -> Work:
+    if isinstance(statements, str | Statement):
+        raise TypeError("batch() takes a list of statements; use script() for SQL text")
+    return Work(_pack_steps(map(_step, statements)))
+
+
+def of_script(script: str) -> Work:
+    """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out.
+
+    `PRAGMA foreign_keys` before its first statement holds for the script, and after its last has
+    nothing to act on.
+    """
+    require_text(script)
+    statements = list(_sql.split(script))
+    foreign_keys, layout, start = None, [], 0
+    while start < len(statements) and (pragma := _setting(statements[start])):
+        if pragma.name == "foreign_keys":
+            foreign_keys = pragma.switches_on
+        elif pragma.name in _sql.LAYOUT_PRAGMAS:
+            layout.append(statements[start])
+        else:
+            break
+        start += 1
+    if len(statements) > start:
+        last = _setting(statements[-1])
+        if last and last.name == "foreign_keys":
+            statements.pop()
+    steps = ((sql, ((),), None) for sql in _unwrapped(statements[start:]))
+    return Work(_pack_steps(steps), _wire.SCRIPT, foreign_keys, tuple(layout))
+
+
+def _setting(sql: str) -> _sql.Pragma | None:
+    pragma = _sql.pragma(sql)
+    return pragma if pragma and pragma.value is not None else None
+
+
+def _unwrapped(statements: list[str]) -> Iterator[str]:
+    begun = False
+    for sql in statements:
+        verb = _sql.verb(sql)
+        if verb == "BEGIN" and not begun and _is_bare(sql):
+            begun = True
+        elif verb in ("COMMIT", "END") and begun and _is_bare(sql):
+            begun = False
+        else:
+            yield sql  # the broker refuses any other transaction control
+    if begun:
+        raise sqlite3.ProgrammingError(
+            "the script begins a transaction and never commits it; is it cut short?"
+        )
+
+
+def _is_bare(control: str) -> bool:
+    """With a semicolon missing, BEGIN would take the next statement away with it."""
+    words = [token.upper() for token in _sql.tokens(control)][1:]
+    return set(words) <= {"DEFERRED", "IMMEDIATE", "EXCLUSIVE", "TRANSACTION", ";"}
+
+
+def _step(item: Any) -> _wire.Step:
+    if isinstance(item, str):
+        item = (item,)
+    if not isinstance(item, tuple | list) or not 1 <= len(item) <= 3:
+        raise TypeError("each item of a batch is SQL, (SQL, parameters) or a Statement")
+    sql, parameters, expect = Statement(*item)
+    if expect is not None and (type(expect) is not int or not 0 <= expect < 2**63):
+        raise ValueError(f"expect must be a number of rows, not {expect!r}")
+    return sql, (bind(slots_of(sql), parameters),), expect
+
+
+def _pack_steps(steps: Iterable[_wire.Step]) -> list[bytes]:
+    sized = ((step, len(step[0]) + _size(step[1][0])) for step in steps)
+    return [_wire.pack(chunk) for chunk in _chunks(sized)]
+
+
+def _size(row: tuple[Any, ...]) -> int:
+    return sum(8 + len(value) if type(value) in (str, bytes) else 8 for value in row)
+
+
+def _chunks(sized: Iterable[tuple[_T, int]]) -> Iterator[list[_T]]:
+    """Runs of about `_PART_SIZE` bytes. There is always one, even if it is empty."""
+    chunk: list[_T] = []
+    total = 0
+    for item, size in sized:
+        if chunk and total + size > _PART_SIZE:
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(item)
+        total += size + _OVERHEAD
+    yield chunk

@@ -4,6 +4,7 @@ import errno
 import os
 import pty
 import resource
+import shutil
 import signal
 import sqlite3
 import stat
@@ -49,6 +50,7 @@ def dest(tmp_path):
 @pytest.fixture
 def small_steps(monkeypatch):
     monkeypatch.setattr(pages, "_STEP_BYTES", 4 * 4096)
+    monkeypatch.setattr(pages, "_SYNC_BYTES", 16 * 4096)
 
 
 def snapshot(db, dest, **options):
@@ -227,6 +229,13 @@ def test_it_never_overwrites_an_open_database(db, dest, mode, lose_locks, leases
     snapshot(db, dest, overwrite=True)
 
 
+@pytest.mark.skipif(not shutil.which("lsof"), reason="needs lsof")
+def test_lsof_finds_an_idle_user_where_there_is_no_proc(dest):
+    with holding(dest, OLD):
+        assert system._is_listed_by_lsof(str(dest))
+    assert not system._is_listed_by_lsof(str(dest))
+
+
 def test_locks_give_away_a_user_that_the_system_cannot_see(db, dest, monkeypatch):
     monkeypatch.setattr(system, "is_open", lambda _: False)
     with holding(dest, WAL + OLD), pytest.raises(OSError, match="is open"):
@@ -310,7 +319,7 @@ def test_a_terminal_gets_a_bar_and_sigterm_leaves_no_partial_file(db, dest):
         holding(db, "PRAGMA locking_mode=EXCLUSIVE;" + TRANSFER),
         subprocess.Popen([*COMMAND, "snapshot", db, dest]) as process,
     ):
-        while not any(path.stat().st_mode for path in dest.parent.iterdir()):
+        while not listing(dest.parent):
             assert process.poll() is None
             time.sleep(0.01)
         process.send_signal(signal.SIGTERM)

@@ -18,6 +18,7 @@ from onewriter_broker.copying.progress import Progress
 from onewriter_broker.damage import find_damage, has_lost_its_pages
 
 _STEP_BYTES = 4 << 20
+_SYNC_BYTES = 32 << 20
 _JOURNAL_MODE_OFFSET = 18
 _ROLLBACK_MODE = b"\1\1"
 
@@ -77,7 +78,7 @@ def _copy_main_file(path: str, copy: Partial, progress: Progress) -> bool:
             return False
         with closing(connect(path, "mode=ro&immutable=1")) as source:
             try:
-                _back_up(source, copy, progress)
+                _back_up(path, source, copy, progress)
             except apsw.CorruptError:
                 if not os.path.lexists(path + "-wal"):
                     raise
@@ -98,7 +99,7 @@ def _copy_as_reader(path: str, copy: Partial, progress: Progress, mode: str = "r
     try:
         with closing(connect(path, f"mode={mode}")) as source:
             source.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-            _back_up(source, copy, progress)
+            _back_up(path, source, copy, progress)
     except apsw.ReadOnlyError as error:
         if mode != "ro" or getattr(error, "extendedresult", 0) != apsw.SQLITE_READONLY_ROLLBACK:
             raise
@@ -106,16 +107,23 @@ def _copy_as_reader(path: str, copy: Partial, progress: Progress, mode: str = "r
         _copy_as_reader(path, copy, progress, "rw")
 
 
-def _back_up(source: apsw.Connection, copy: Partial, progress: Progress) -> None:
+def _back_up(path: str, source: apsw.Connection, copy: Partial, progress: Progress) -> None:
     # Outside a read transaction, every commit would make the backup start again.
     source.execute("BEGIN; PRAGMA schema_version").fetchall()
     page_size: int = source.execute("PRAGMA page_size").get
+    # Writers' syncs would queue behind one huge sync of ours. Without a WAL, though, writers wait
+    # for the whole copy, and syncing would only prolong that.
+    sync_often = os.path.lexists(path + "-wal")
+    synced = 0
     copy.file.truncate(0)
     with closing(connect(copy.path, "mode=rw")) as target:
-        # A failed copy is thrown away, and a good one is synced once, after the source is free.
+        # A failed copy is thrown away, and a good one is synced before it is published.
         target.execute("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF").fetchall()
         with target.backup("main", source, "main") as backup:
             while not backup.done:
                 backup.step(_STEP_BYTES // page_size)
-                total = backup.page_count
-                progress("copying", (total - backup.remaining) * page_size, total * page_size)
+                done = (backup.page_count - backup.remaining) * page_size
+                if sync_often and done - synced >= _SYNC_BYTES:
+                    copy.sync()
+                    synced = done
+                progress("copying", done, backup.page_count * page_size)

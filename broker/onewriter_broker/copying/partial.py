@@ -22,7 +22,12 @@ class Partial:
 
     def __enter__(self) -> "Partial":
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
-        self.file = open(os.open(self.path, flags, 0o600), "r+b")
+        try:
+            self.file = open(os.open(self.path, flags, 0o600), "r+b")
+        except KeyboardInterrupt:  # It may come with the file made, and __exit__ not yet owed.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.path)
+            raise
         return self
 
     def __exit__(

@@ -1,0 +1,117 @@
+"""A task board that several processes share through onewriter. Run it with `make demo`.
+
+Workers race for the tasks in one SQLite file, and every task goes to exactly one of them. Then a
+short benchmark compares onewriter with direct SQLite; any arguments are passed on to it.
+"""
+
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import onewriter
+
+TASKS = 400
+WORKERS = 6
+ONEWRITER = [sys.executable, "-m", "onewriter_broker"]  # the `onewriter` command
+
+SCHEMA = """
+CREATE TABLE tasks(id INTEGER PRIMARY KEY, title TEXT NOT NULL, owner TEXT, result TEXT);
+CREATE TABLE claims(task INTEGER NOT NULL REFERENCES tasks, worker TEXT NOT NULL);
+"""
+
+
+def post_tasks(board: Path) -> None:
+    with onewriter.connect(board) as db:
+        db.script(SCHEMA)
+        db.executemany("INSERT INTO tasks(title) VALUES (?)", [(f"job {n}",) for n in range(TASKS)])
+
+
+def work(board: Path, worker: str) -> list[int]:
+    """Claim and finish tasks until none is left, and return their ids. No retry loop is needed."""
+    claimed: list[int] = []
+    with onewriter.connect(board) as db:
+        while True:
+            # Read, decide, write: nobody else writes until this block ends.
+            with db.transaction() as tx:
+                free = tx.query("SELECT id, title FROM tasks WHERE owner IS NULL LIMIT 1")
+                if not free:
+                    return claimed
+                task, title = free[0]
+                tx.execute("UPDATE tasks SET owner = ? WHERE id = ?", (worker, task))
+                tx.execute("INSERT INTO claims(task, worker) VALUES (?, ?)", (task, worker))
+            claimed.append(task)
+
+            time.sleep(0.01)  # the work itself, done outside the transaction
+            # A single write needs no transaction. When it returns, it is on the disk.
+            db.execute("UPDATE tasks SET result = ? WHERE id = ?", (title.upper(), task))
+
+
+def check(board: Path, claimed: dict[str, list[int]]) -> None:
+    """What the workers were told must be what the file says, with every task in it once."""
+    told = sorted((task, worker) for worker, tasks in claimed.items() for task in tasks)
+    with onewriter.connect(board) as db:  # reads go straight to the file, and need no broker
+        logged = db.query("SELECT task, worker FROM claims ORDER BY task")
+        finished = db.query("SELECT id, owner FROM tasks WHERE result = upper(title) ORDER BY id")
+    times = Counter(task for task, _ in told)
+    if wrong := [task for task in range(1, TASKS + 1) if times[task] != 1]:
+        sys.exit(f"Task {wrong[0]} was claimed {times[wrong[0]]} times.")
+    if not told == [tuple(row) for row in logged] == [tuple(row) for row in finished]:
+        sys.exit("The board differs from what the workers were told.")
+    print(f"Checked: each of the {len(finished)} tasks was claimed exactly once, and finished.")
+
+
+@contextmanager
+def broker(directory: Path) -> Iterator[None]:
+    """`onewriter serve DIR`. Optional: without it, the first write starts a broker by itself."""
+    command = [*ONEWRITER, "serve", str(directory)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr or ():
+                if "ready" in line:
+                    break
+                log += line
+            else:
+                sys.exit(f"The broker did not start:\n{log}")
+            print(f"A broker (pid {process.pid}) owns {directory}.")
+            yield
+        finally:
+            process.terminate()  # it finishes what it accepted, checkpoints and exits
+            process.communicate()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(prefix="task-board-") as directory:
+        board = Path(directory) / "board.db"
+        with broker(board.parent):
+            post_tasks(board)
+            print(f"{WORKERS} worker processes race for {TASKS} tasks.", flush=True)
+            with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
+                names = [f"worker-{n + 1}" for n in range(WORKERS)]
+                running = {name: pool.submit(work, board, name) for name in names}
+                claimed = {name: future.result() for name, future in running.items()}
+        for name, tasks in claimed.items():
+            print(f"  {name} claimed {len(tasks)}")
+        check(board, claimed)
+
+    print(
+        "\nMany processes inserting rows, first directly and then through a broker:\n", flush=True
+    )
+    comparison = [*ONEWRITER, "bench", "--workload", "insert", "--seconds", "2", *sys.argv[1:]]
+    if status := subprocess.call(comparison):
+        sys.exit(status)
+    print("\n`make bench` runs every workload, including those where direct SQLite is faster.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -4,6 +4,7 @@ Writes go to a broker, which owns the only write connection; reads open the file
 """
 
 from onewriter._connection import Connection, Pending, connect
+from onewriter._copying import mirror, snapshot
 from onewriter._errors import (
     Busy,
     Conflict,
@@ -34,4 +35,6 @@ __all__ = [
     "View",
     "__version__",
     "connect",
+    "mirror",
+    "snapshot",
 ]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from onewriter import _operations, _wire, _work
+from onewriter import _operations, _sql, _wire, _work
 from onewriter._errors import warn_unread
 from onewriter._operations import Results
 from onewriter._readers import Readers, View
@@ -86,6 +86,7 @@ class Connection:
         self._readers = Readers(path, timeout)
         self._driver: Driver | None = None
         self._holders: Holders = {}
+        self._layout: tuple[str, ...] = ()
         self._starting = threading.Lock()
         _connections.add(self)
 
@@ -94,7 +95,10 @@ class Connection:
 
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
-        return _operations.merged(self._write(_work.of_statement(sql, parameters), key))
+        work = _work.of_statement(sql, parameters)
+        if self._driver is None and self._keep_for_first_write(sql):
+            return Result(0, None, (), ())
+        return _operations.merged(self._write(work, key))
 
     def executemany(
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
@@ -114,13 +118,14 @@ class Connection:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
         work = _work.of_statement(sql, parameters)
         driver = self._writer()
-        call = _operations.write_call(work, self._flags | _wire.PIPELINED, key)
+        call = _operations.write_call(self._with_layout(work), self._flags | _wire.PIPELINED, key)
         driver.submit(call)
         return Pending(driver, call)
 
     def transaction(self) -> Transaction:
         """Hold the writer for a `with` block. Inside another, this nests as a savepoint."""
-        return Transaction(self._driver or self._start(), self._flags, self._holders)
+        layout, self._layout = self._layout, ()
+        return Transaction(self._driver or self._start(), self._flags, self._holders, layout)
 
     def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
         """Read from the file itself. This sees every write that has returned, in any process."""
@@ -171,7 +176,23 @@ class Connection:
         return _operations.script_results(self._write(_work.of_script(script), key))
 
     def _write(self, work: _work.Work, key: str | None) -> Results:
-        return self._writer().run(_operations.write(work, self._flags, key))
+        return self._writer().run(_operations.write(self._with_layout(work), self._flags, key))
+
+    def _keep_for_first_write(self, sql: str) -> bool:
+        """A new database's layout is fixed by its first write, so such a pragma travels with it."""
+        pragma = _sql.pragma(sql)
+        if not pragma or pragma.only_reads or pragma.name not in _sql.LAYOUT_PRAGMAS:
+            return False
+        if os.path.exists(self._path) and os.path.getsize(self._path):
+            return False
+        self._layout += (sql,)
+        return True
+
+    def _with_layout(self, work: _work.Work) -> _work.Work:
+        if not self._layout:
+            return work
+        layout, self._layout = self._layout, ()
+        return work._replace(layout=layout + work.layout)
 
     def _writer(self) -> "Driver":
         if self._holders:

@@ -34,8 +34,7 @@ class NoBroker(NotYet):
 
 
 def locate(path: str, autostart: bool, deadline: float) -> str:
-    """The socket of the thread that writes `path`. Raises an `sqlite3.Error` if none can."""
-    path = os.path.realpath(path)
+    """The socket of the thread that writes a real path. Raises an `sqlite3.Error` if none can."""
     directory = os.path.dirname(path)
     held = _lockfile.find(directory, path)
     if held is None:

@@ -17,6 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, sleep
 from typing import TypeVar
 
@@ -53,6 +54,7 @@ class Driver:
         self._followers: dict[int, tuple[Callable[[], bool], threading.Lock]] = {}
         self._abandoned: deque[int] = deque()
         self._courier: threading.Thread | None = None
+        self._target = ""  # where the path led when it was linked, if through a symbolic link
         self._heard = 0.0
         self._attempts = 0
         self._closed = self._disowned = False
@@ -79,7 +81,7 @@ class Driver:
         try:
             call = next(operation)
             while True:
-                self._wait(lambda: call.done, call)  # noqa: B023
+                self._wait(partial(getattr, call, "done"), call)
                 call = operation.throw(call.error) if call.error else next(operation)
         except StopIteration as stop:
             result: _T = stop.value
@@ -134,6 +136,16 @@ class Driver:
             self._hang_up()
         return self.take_unread()
 
+    def confirm(self) -> None:
+        """Let the broker drop the last receipts of a connection that is never closed."""
+        if self._mutex.acquire(timeout=_SLICE):
+            try:
+                if self._channel:
+                    self._session.confirm()
+                    self._send(monotonic())
+            finally:
+                self._mutex.release()
+
     def take_unread(self) -> sqlite3.Error | None:
         unread, self._session.unread = self._session.unread, {}
         return unread[min(unread)].error if unread else None
@@ -166,7 +178,13 @@ class Driver:
             raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
         if self._channel and now - self._heard > 0.002 and self._channel.ended():
             self._lose_link(now)  # what isn't sent to a dead broker is never in doubt
+        if self._target and not (call.transaction or self._session.pending):
+            self._follow_symlink(now)
         self._session.add(call, threading.get_ident(), now + self._timeout)
+
+    def _follow_symlink(self, now: float) -> None:
+        if self._channel and os.path.realpath(self._session.path) != self._target:
+            self._lose_link(now)
 
     def _wait(self, finished: Callable[[], bool], call: Call | None = None) -> None:
         me = threading.get_ident()
@@ -226,6 +244,8 @@ class Driver:
             while self._receive(now) and self._send(now):
                 pass
         session.tick(now)  # only now: a reply that has arrived beats its deadline
+        if self._channel and session.has_notices and self._send(now):
+            self._receive(now)
         if self._channel and (not session.linked or (not woken and self._silent(now))):
             self._lose_link(now)
         if len(session.pending) < awaited:
@@ -273,10 +293,12 @@ class Driver:
         with self._mutex:
             deadline = min((call.deadline for call in session.pending.values()), default=0.0)
         try:
-            address = _discovery.locate(session.path, self._autostart, deadline)
+            real = os.path.realpath(session.path)
+            address = _discovery.locate(real, self._autostart, deadline)
             with self._mutex:
                 if not session.linked and not self._closed:
                     self._link(address)
+                    self._target = "" if real == os.path.normpath(session.path) else real
         except _discovery.NotYet as obstacle:
             with self._mutex:
                 session.obstacle = str(obstacle)
@@ -320,6 +342,7 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     """Report failed writes while warnings still work. The couriers have ended by now."""
     for driver in list(_drivers):
+        driver.confirm()
         if error := driver.take_unread():
             warn_unread(error)
 

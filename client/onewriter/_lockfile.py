@@ -134,7 +134,9 @@ def is_at(descriptor: int, path: str) -> bool:
 
 
 def publish(descriptor: int, owner: Owner) -> None:
-    os.pwrite(descriptor, json.dumps({"format": FORMAT, **owner._asdict()}).encode() + b"\n", 0)
+    content = json.dumps({"format": FORMAT, **owner._asdict()}).encode() + b"\n"
+    os.pwrite(descriptor, content, 0)
+    os.ftruncate(descriptor, len(content))
 
 
 def _parse(content: bytes) -> Owner | None:

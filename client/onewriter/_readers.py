@@ -142,6 +142,13 @@ class View:
         with reader.lock:
             return self._fetch(self._execute(reader, sql, parameters))
 
+    def _table(self, sql: str) -> tuple[list[str], Iterator[sqlite3.Row]]:
+        """A query's column names, which it has even with no rows, and its rows."""
+        reader = self._open_reader()
+        with reader.lock:
+            cursor = self._execute(reader, sql, ())
+            return [column[0] for column in cursor.description or ()], self._fetch(cursor)
+
     def _fetch(self, cursor: sqlite3.Cursor) -> Iterator[sqlite3.Row]:
         while True:
             reader = self._open_reader()

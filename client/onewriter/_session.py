@@ -107,6 +107,10 @@ class Session:
         return self._last - self._sent
 
     @property
+    def has_notices(self) -> bool:
+        return bool(self._notices)
+
+    @property
     def full(self) -> bool:
         if not self.pending:
             self._bytes = 0

@@ -27,11 +27,14 @@ class Transaction:
     otherwise.
     """
 
-    def __init__(self, driver: "Driver", flags: int, holders: Holders) -> None:
+    def __init__(
+        self, driver: "Driver", flags: int, holders: Holders, layout: tuple[str, ...] = ()
+    ) -> None:
         self._begin: Call | None = None  # set while this object answers for an open transaction
         self._driver = driver
         self._flags = flags
         self._holders = holders
+        self._options = {"layout": layout} if layout else None
         self._outer: Transaction | None = None
         self._inner: weakref.ref[Transaction] | None = None
         self._thread = self._number = self._depth = 0
@@ -44,7 +47,7 @@ class Transaction:
         self._outer = outer = open_transaction(self._holders)
         try:
             if outer is None:
-                self._begin = Call(_wire.BEGIN, self._flags)
+                self._begin = Call(_wire.BEGIN, self._flags, options=self._options)
                 self._driver.run(_operations.single(self._begin))
                 self._number = self._begin.number
             else:

@@ -90,7 +90,7 @@ _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     ANSWER: (int, (str, _NONE)),
     OPEN: (int, bytes),
     STATUS: (int,),
-    STOP: (int,),
+    STOP: (int, bool),
 }
 _HELLO = {
     "client": bytes,

@@ -54,20 +54,20 @@ def of_script(script: str) -> Work:
     """
     require_text(script)
     statements = list(_sql.split(script))
-    foreign_keys, layout, start = None, [], 0
+    foreign_keys, layout, others, start = None, [], [], 0
     while start < len(statements) and (pragma := _setting(statements[start])):
         if pragma.name == "foreign_keys":
             foreign_keys = pragma.switches_on
         elif pragma.name in _sql.LAYOUT_PRAGMAS:
             layout.append(statements[start])
         else:
-            break
+            others.append(statements[start])
         start += 1
     if len(statements) > start:
         last = _setting(statements[-1])
         if last and last.name == "foreign_keys":
             statements.pop()
-    steps = ((sql, ((),), None) for sql in _unwrapped(statements[start:]))
+    steps = ((sql, ((),), None) for sql in _unwrapped(others + statements[start:]))
     return Work(_pack_steps(steps), _wire.SCRIPT, foreign_keys, tuple(layout))
 
 

@@ -1,0 +1,3 @@
+from onewriter_broker.cli import main
+
+main()

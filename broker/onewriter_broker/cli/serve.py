@@ -1,0 +1,76 @@
+"""`onewriter serve`"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from onewriter_broker import logs, settings
+
+_METAVARS = {settings.seconds: "SECONDS", settings.size: "SIZE", settings.count: "N"}
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one option for each setting."""
+    for setting in reversed(fields(settings.Settings)):
+        flag, parse = "--" + setting.name.replace("_", "-"), setting.metadata["parse"]
+        notes = [settings.variable(setting)]
+        if setting.default:
+            notes.append(f"default {_shown(setting.default, parse)}")
+        meaning = f"{setting.metadata['help']} [{'; '.join(notes)}]"
+        if parse is settings.switch:
+            option = click.option(flag, is_flag=True, default=None, help=meaning)
+        else:
+            metavar = _METAVARS.get(parse, parse.__name__.upper())
+            option = click.option(flag, type=parse, metavar=metavar, help=meaning)
+        command = option(command)
+    return command
+
+
+def _shown(value: Any, parse: object) -> str:
+    if parse is settings.size:
+        return f"{value >> 30}G" if value >= 1 << 30 else f"{value >> 20}M"
+    return f"{value:g}" if parse is settings.seconds else str(value)
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False))
+@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
+@with_settings
+def serve(directory: str, command: tuple[str, ...], **flags: Any) -> None:
+    """Own the files under DIR, and write to them for every client.
+
+    With a COMMAND, the broker runs for as long as that does, passes signals on to it, and exits
+    with its status. Otherwise SIGTERM, Ctrl-C or `onewriter stop` ends it, once it has finished
+    what it accepted.
+
+    \b
+    Examples:
+      onewriter serve ~/.agent
+      onewriter serve ~/.agent -- python gateway.py
+    """
+    from onewriter_broker import ownership
+    from onewriter_broker.process import Process, hold_signals
+    from onewriter_broker.runtime import Runtime
+    from onewriter_broker.server import Server
+
+    if command and "--" not in sys.argv:
+        raise click.UsageError("serve takes one DIR; put -- before a command.")
+    try:
+        chosen = settings.load(**flags)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    root = os.path.realpath(directory)
+    logs.start(chosen.log_level)
+    with ownership.taken(root) as lock:
+        signals = hold_signals(with_command=bool(command))
+        server = Server(root, lock, Runtime(root, chosen.socket_dir), chosen, automatic=False)
+    process = Process(server, signals)
+    logging.getLogger("onewriter").info("ready: serving %s", root)
+    if command:
+        process.start_command(command, dict(os.environ))
+    sys.exit(process.run())

@@ -1,0 +1,67 @@
+"""`onewriter status`"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from onewriter_broker.cli.asking import root_of, status_of
+from onewriter_broker.printable import printable
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=click.Path(exists=True))
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(directory: str, as_json: bool) -> None:
+    """Show the broker of DIR, its open files, and who holds their writers.
+
+    The status is 1 if no broker owns DIR.
+
+    \b
+    Example:
+      onewriter status ~/.agent --json
+    """
+    root = root_of(directory)
+    found = status_of(root)
+    if found is None:
+        raise click.ClickException(f"no broker owns {root}")
+    if as_json:
+        click.echo(json.dumps(found[1]))
+    else:
+        click.echo("\n".join(map(printable, _lines(found[1]))))
+
+
+def _lines(broker: dict[str, Any]) -> Iterator[str]:
+    how = "auto-started" if broker["automatic"] else "onewriter serve"
+    yield f"{broker['directory']}: pid {broker['pid']} ({how}), up {broker['uptime_seconds']:.0f} s"
+    yield f"onewriter {broker['version']}, SQLite {broker['sqlite']}"
+    if broker["log"]:
+        yield f"log: {broker['log']}"
+    if not broker["files"]:
+        yield "no file is open"
+    for file in broker["files"]:
+        yield ""
+        yield f"{os.path.relpath(file['path'], broker['directory'])}: {file['health']}"
+        yield from (f"  {line}" for line in _file_lines(file))
+
+
+def _file_lines(file: dict[str, Any]) -> Iterator[str]:
+    yield f"{file['requests']} writes in {file['commits']} commits, {file['queued']} waiting"
+    if "wal_bytes" in file:
+        yield f"WAL: {file['wal_bytes'] >> 10} KiB, {file['checkpoint_lag']} pages to checkpoint"
+    clients = Counter(f"{client['pid']} ({client['program']})" for client in file["clients"])
+    yield f"clients: {', '.join(clients) or 'none'}"
+    if holder := file["holder"]:
+        yield (
+            f"holder: {holder['pid']} ({holder['program']}) for {holder['seconds']:.1f} s:"
+            f" {holder['statement']}"
+        )
+    if file["waiting_for"]:
+        yield f"waiting: {file['waiting_for']}"
+    if file.get("foreign_commits"):
+        yield f"another program writes directly (seen {file['foreign_commits']} times)"
+    yield from (f"damage: {finding}" for finding in file.get("damage", ()))
+    yield from (f"warning: {warning}" for warning in file.get("warnings", ()))

@@ -1,0 +1,118 @@
+"""What the scheduler keeps of a client, a request and an interactive transaction."""
+
+from collections import deque
+from typing import Any
+
+from onewriter import _sql, _wire
+
+
+class Client:
+    """One link from one client. A client that links again is a new `Client` with the same id."""
+
+    def __init__(self, peer: bytes, details: dict[str, Any]) -> None:
+        self.peer = peer
+        self.id: bytes = details["client"]
+        self.process: bytes = details["process"]
+        self.pid: int = details["pid"]
+        self.program: str = details["program"]
+        self.sqlite: int = details["sqlite"]
+        self.rowid: int = details["rowid"]  # what last_insert_rowid() gives this client
+        self.floor = 0
+        self.last = 0  # the highest number accepted
+        self.unanswered: dict[int, Job] = {}
+        self.replies: dict[int, bytes] = {}  # given, and not confirmed
+        self.reply_bytes = 0
+        self.outbox: list[_wire.Reply] = []
+        self.resend_at = self.resend_gap = 0.0
+        self.aborted: tuple[int, str] = (0, "")  # its last aborted transaction, and why
+        self.solitary = 0  # this many of its next transactions start a group of their own
+        self.gone = False
+
+    def __str__(self) -> str:
+        return f"pid {self.pid} ({self.program})"
+
+
+class Job:
+    """A request, from when it is accepted until it is answered."""
+
+    __slots__ = (
+        "alone",
+        "body",
+        "cancelled",
+        "client",
+        "deadline",
+        "doubt",
+        "failure",
+        "flags",
+        "late",
+        "number",
+        "op",
+        "options",
+        "outcome",
+        "ran",
+        "rowid",
+        "state",
+        "thread",
+        "transaction",
+        "wrote",
+    )
+
+    def __init__(self, client: Client, request: _wire.Request) -> None:
+        self.client = client
+        (
+            self.number,
+            self.op,
+            self.flags,
+            self.deadline,
+            self.thread,
+            self.transaction,
+            self.doubt,
+            self.options,
+            self.body,
+        ) = request
+        self.outcome = b""
+        self.failure = b""  # the answer if a failed commit turns out not to have applied it
+        self.wrote = False  # it needs a receipt
+        self.alone = False  # it must be the first of its group
+        self.ran = False  # it was undone through no fault of its own, and is to run again
+        self.late = False  # it came after the broker began to leave
+        self.cancelled = False
+        self.rowid = 0  # the client's, before it ran
+        self.state: Transaction | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome[1] == _wire.OK
+
+    def statement(self) -> str:
+        """Its first statement, for people, with every literal hidden."""
+        try:
+            sql = _wire.decode_steps(self.body)[0][0]
+        except (_wire.Malformed, IndexError):
+            return ""
+        words = ["?" if token[0] in "'\"0123456789" else token for token in _sql.tokens(sql[:400])]
+        return " ".join(words)[:120]
+
+
+class Transaction:
+    """The writer, held across round trips: by a BEGIN, or by a write that awaits an answer."""
+
+    def __init__(self, first: Job, now: float) -> None:
+        self.first = first
+        self.client = first.client
+        self.since = self.heard = self.seated_at = now
+        self.seated = False  # what it has done so far is in the store's open transaction
+        self.waiting: deque[Job] = deque()
+        self.latest = first
+        self.previous: dict[int, int] = {}  # each thread's last request
+        self.history: list[Job] | None = []  # what a replay runs; None once it can't be replayed
+        self.history_bytes = 0
+        self.wrote = False
+        self.closing: Job | None = None  # its last request, while `question` is unanswered
+        self.question: _wire.Message | None = None
+        self.objection: str | None = None
+
+    def describe(self, now: float) -> str:
+        statement = self.latest.statement()
+        text = f"{self.client} has held the writer for {now - self.since:.1f} s"
+        return f"{text}, last with `{statement}`" if statement else text

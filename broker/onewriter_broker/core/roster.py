@@ -1,0 +1,191 @@
+"""The broker's end of each link: takes every request once and in order, and delivers replies.
+
+A reply is kept until its client confirms it, so that a POKE or a GOODBYE can repeat it.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from onewriter import _wire
+from onewriter._errors import LimitExceeded, Unavailable, describe
+from onewriter_broker.core import doubts
+from onewriter_broker.core.jobs import Client, Job
+from onewriter_broker.core.store import Delivery, Port, Store
+from onewriter_broker.settings import Settings
+
+_JOB_BYTES = 400  # what a queued request costs beside its body
+_RESEND_GAP = 0.5
+
+
+class Roster:
+    def __init__(
+        self,
+        path: str,
+        store: Store,
+        port: Port,
+        settings: Settings,
+        lost: Callable[[Client], None],
+    ) -> None:
+        self.by_peer: dict[bytes, Client] = {}
+        self.blocked = False  # some client's replies could not be sent
+        self._by_id: dict[bytes, Client] = {}
+        self._due: dict[Client, None] = {}
+        self._queued_bytes = 0
+        self._path = path
+        self._store = store
+        self._port = port
+        self._settings = settings
+        self._lost = lost
+
+    def hello(self, peer: bytes, details: dict[str, Any], now: float) -> None:
+        client = self.by_peer.get(peer) or self._admit(peer, details)
+        if client is None or client.gone:
+            return
+        self.confirm(client, details["floor"])
+        limits = self._settings
+        welcome = {
+            "ledger": self._store.ledger,
+            "max_message": limits.max_message,
+            "max_in_flight": limits.max_in_flight,
+            "clock": now,
+        }
+        self.send(client, (_wire.WELCOME, welcome))
+
+    def accept(self, client: Client, after: int, requests: list[_wire.Request]) -> Iterator[Job]:
+        """The requests that are new and within the limits. They are now owed an answer."""
+        if after > client.last:
+            self.send(client, (_wire.WANT, client.last))
+            return
+        limits = self._settings
+        unanswered = client.unanswered
+        for request in requests:
+            if request[0] <= client.last:
+                continue
+            job = Job(client, request)
+            client.last = job.number
+            size = len(job.body) + _JOB_BYTES
+            # The holder must always be able to finish, since that is what empties the queue.
+            exempt = job.transaction and len(unanswered) < 2 * limits.max_in_flight
+            if len(job.body) > limits.max_message:
+                self._turn_away(job, f"is over {limits.max_message} bytes (--max-message)")
+            elif not exempt and len(unanswered) + len(client.replies) >= 2 * limits.max_in_flight:
+                self._turn_away(job, "is one too many in flight (--max-in-flight)")
+            elif (
+                not exempt and self._queued_bytes and self._queued_bytes + size > limits.max_queued
+            ):
+                self._turn_away(job, "found the queue full (--max-queued)")
+            else:
+                unanswered[job.number] = job
+                self._queued_bytes += size
+                yield job
+
+    def confirm(self, client: Client, floor: int) -> None:
+        if floor > client.floor:
+            client.floor = floor
+            client.resend_at = client.resend_gap = 0.0
+            if floor > client.last:
+                client.replies.clear()
+                client.reply_bytes = 0
+            else:
+                for number in [number for number in client.replies if number < floor]:
+                    client.reply_bytes -= len(client.replies.pop(number))
+            self._store.confirm(client.id, floor)
+
+    def poke(self, client: Client, sent: int, now: float) -> None:
+        """The client has heard nothing for a while: repeat whatever may have been lost."""
+        if sent > client.last:
+            self.send(client, (_wire.WANT, client.last))
+        # Ever less often, since copies pile up for a client that doesn't read.
+        if client.replies and now >= client.resend_at:
+            client.resend_gap = 2 * client.resend_gap or _RESEND_GAP
+            client.resend_at = now + client.resend_gap
+            client.outbox = list(client.replies.items())
+            self._due[client] = None
+
+    def answer(self, job: Job, outcome: bytes) -> None:
+        client = job.client
+        if client.unanswered.pop(job.number, None) is None:
+            return
+        self._queued_bytes -= len(job.body) + _JOB_BYTES
+        if job.number >= client.floor and not client.gone:
+            client.replies[job.number] = outcome
+            client.reply_bytes += len(outcome)
+            client.outbox.append((job.number, outcome))
+            self._due[client] = None
+
+    def fail(self, job: Job, error: sqlite3.Error) -> None:
+        """Answer a job that this broker has not applied, though an earlier one may have."""
+        self.answer(job, self._failure(job, error))
+
+    def forget_reply(self, client: Client, number: int) -> None:
+        client.reply_bytes -= len(client.replies.pop(number, b""))
+
+    def flush(self) -> None:
+        due, self._due = self._due, {}
+        for client in due:
+            message = _wire.REPLIES, self._store.ledger, client.outbox
+            if not client.gone and self.send(client, message) is Delivery.FULL:
+                self._due[client] = None
+            else:
+                client.outbox = []
+        self.blocked = bool(self._due)
+
+    def send(self, client: Client, message: _wire.Message) -> Delivery:
+        delivery = self._port.send(client.peer, message)
+        if delivery is Delivery.GONE:
+            self._retire(client)
+            if self.by_peer.pop(client.peer, None) and not self._port.is_running(client.peer):
+                self._store.confirm(client.id, client.last + 1)  # the dead don't resend
+        return delivery
+
+    def probe(self, client: Client) -> None:
+        """Find out whether a client is still there."""
+        self.send(client, (_wire.PROBE,))
+        if not client.gone and not self._port.is_running(client.peer):
+            self._retire(client)
+
+    def refuse(self, peer: bytes, error: sqlite3.Error) -> None:
+        """End a link. Whatever still comes from that peer is ignored."""
+        self._port.send(peer, (_wire.REFUSED, describe(error)))
+        if client := self.by_peer.get(peer):
+            self._retire(client)
+
+    def say_goodbye(self) -> None:
+        for client in list(self._by_id.values()):
+            self.send(client, (_wire.GOODBYE, list(client.replies.items())))
+
+    def present(self) -> list[Client]:
+        return list(self._by_id.values())
+
+    def _admit(self, peer: bytes, details: dict[str, Any]) -> Client | None:
+        if earlier := self._by_id.get(details["client"]):
+            self.refuse(earlier.peer, Unavailable("this client has made a newer link"))
+        if len(self._by_id) >= self._settings.max_clients:
+            limit = self._settings.max_clients
+            problem = f"{self._path} has {limit} clients, which is its broker's --max-clients"
+            self.refuse(peer, LimitExceeded(problem))
+            return None
+        client = self.by_peer[peer] = self._by_id[details["client"]] = Client(peer, details)
+        return client
+
+    def _retire(self, client: Client) -> None:
+        if not client.gone:
+            client.gone = True
+            client.replies.clear()
+            del self._by_id[client.id]
+            for job in client.unanswered.values():
+                job.cancelled = True
+            self._lost(client)
+
+    def _turn_away(self, job: Job, reason: str) -> None:
+        """This reply isn't kept, so that a flood of requests can't fill the memory."""
+        error = LimitExceeded(f"a request to {self._path} {reason}; nothing was applied")
+        if len(job.client.outbox) < 4 * self._settings.max_in_flight:
+            job.client.outbox.append((job.number, self._failure(job, error)))
+            self._due[job.client] = None
+
+    def _failure(self, job: Job, error: sqlite3.Error) -> bytes:
+        if job.doubt is None:
+            return _wire.failure(error)
+        return doubts.unknown(self._path, f"its receipt is out of reach ({type(error).__name__})")

@@ -1,0 +1,101 @@
+"""What the scheduler needs from the thing that it writes to: a database, or a JSONL file.
+
+A group is `begin`, any number of `run`s, and then `commit` or `rollback`.
+"""
+
+import enum
+import sqlite3
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from onewriter import _wire
+from onewriter_broker.core.jobs import Client, Job
+from onewriter_broker.core.receipts import Entry
+
+Interruption = Callable[[], sqlite3.Error | None]
+"""Called now and then during long work. An error that it returns ends the request."""
+
+
+class Ran(enum.Enum):
+    DONE = enum.auto()
+    """The job has its outcome. If that is a failure, nothing of the job is left."""
+    SPOILED = enum.auto()
+    """The job has failed, and the whole group must be rolled back."""
+    NEEDS_ROOM = enum.auto()
+    """Nothing was done: this job can't follow others in a group."""
+
+
+class Wait(Exception):
+    """The store can't begin just now. The text says who is in the way."""
+
+
+class Misplaced(Exception):
+    """The file is no longer this broker's to write. Its clients must look for its owner anew."""
+
+
+class CommitFailed(Exception):
+    """Unless `certain`, the group may have been applied all the same, and receipts will tell."""
+
+    def __init__(self, error: sqlite3.Error, *, certain: bool) -> None:
+        super().__init__(error)
+        self.error = error
+        self.certain = certain
+
+
+class Store(Protocol):
+    ledger: bytes
+    """Names the history of receipts. While it stays the same, a missing receipt is proof."""
+
+    sealed: bool
+    """Nothing more may join the open group."""
+
+    def begin(self, job: Job) -> None:
+        """Open a group for `job`. From here on, all that can be read is durable.
+
+        Raises `Wait`, `Misplaced` or an `sqlite3.Error`.
+        """
+
+    def run(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        """Carry out a request of any kind, and set its `outcome` and `wrote`. Raises only `Wait`.
+
+        `first` says that no other member precedes it, or its transaction, in the group.
+        """
+
+    def replayable(self) -> bool:
+        """Whether a transaction may join: the open group would give the same results again."""
+
+    def unseat(self) -> bool:
+        """Undo the open transaction, and keep the members before it. False if they are lost."""
+
+    def question(self, client: Client) -> tuple[str, Any] | None:
+        """What the group's only client must agree to before the commit, if anything."""
+
+    def commit(self, entries: list[Entry], keep_until: float) -> None:
+        """Make the group durable together with its receipts. Raises `CommitFailed`."""
+
+    def rollback(self) -> None:
+        """Undo the group. Never raises."""
+
+    def receipts(self) -> Iterable[Entry]:
+        """Every stored receipt. Called in an open group; raises an `sqlite3.Error`."""
+
+    def confirm(self, client: bytes, floor: int) -> None:
+        """The client has the replies below `floor`. This may be called during `run`."""
+
+
+class Delivery(enum.Enum):
+    SENT = enum.auto()
+    FULL = enum.auto()
+    GONE = enum.auto()
+
+
+class Port(Protocol):
+    """The way to the clients. A peer is one link, and its name is never used again."""
+
+    def send(self, peer: bytes, message: _wire.Message) -> Delivery: ...
+
+    def is_running(self, peer: bytes) -> bool:
+        """False if the peer's process has ended, though a child of it may keep the link open."""
+
+    def poll(self) -> object:
+        """Pass what has arrived to the scheduler, without waiting."""

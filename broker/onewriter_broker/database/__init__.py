@@ -1,0 +1,1 @@
+"""One SQLite database as a `Store`: its write connection, its receipts and its health."""

@@ -1,0 +1,223 @@
+"""Runs clients' statements on the shared connection, so that nothing of one leaks to the next."""
+
+import re
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+import apsw
+
+from onewriter import _wire
+from onewriter._errors import Conflict, LimitExceeded
+from onewriter_broker.core.jobs import Client, Job
+from onewriter_broker.core.store import Interruption
+from onewriter_broker.database.connection import Connection
+from onewriter_broker.database.errors import with_code
+from onewriter_broker.database.guard import Guard, Plan
+
+Result = tuple[int, int | None, tuple[str, ...], Sequence[Any]]
+Planned = list[tuple[Plan, tuple[tuple[_wire.Value, ...], ...], int | None]]
+
+_NO_ROW = -(2**63) + 0x0E1717E5  # set before an insert, to see whether it made a row
+_STEPS_BETWEEN_LOOKS = 10_000
+_MAX_PLANS = 2048
+_LONGEST_CACHED = 16_000
+
+# What may give another result a moment later, or once the group before it has been committed.
+_FICKLE_FUNCTION = re.compile(
+    r"(random(blob)?|date|(date)?time|julianday|unixepoch|strftime|timediff|current_\w+)\("
+)
+_FICKLE_TABLE = re.compile(r"pragma_|dbstat|sqlite_(master|schema|stmt)|_onewriter", re.IGNORECASE)
+
+
+class Executor:
+    def __init__(self, connection: Connection, guard: Guard, max_result: int) -> None:
+        self.guard = guard
+        self.interrupted: sqlite3.Error | None = None
+        self._db = db = connection.db
+        self._cursor = db.cursor()
+        self._max_result = max_result
+        self._plans: dict[str, Plan] = {}
+        self._client: Client | None = None
+        self._interruption: Interruption | None = None
+        self._foreign_keys = -1
+        self._changes = self._changes_before = 0
+        db.authorizer = guard.authorize
+        db.set_progress_handler(self._should_stop, _STEPS_BETWEEN_LOOKS)
+        # SQLite keeps these for the connection, where they would tell of other clients' writes.
+        functions: dict[str, Any] = {
+            "last_insert_rowid": self._last_insert_rowid,
+            "changes": lambda: self._changes,
+            "total_changes": lambda: db.total_changes() - self._changes_before,
+        }
+        for name, function in functions.items():
+            db.create_scalar_function(name, function, 0, flags=apsw.SQLITE_INNOCUOUS)
+
+    def enter(self, job: Job) -> None:
+        """Start a write or a transaction with its own client's state."""
+        self._client = job.client
+        self._changes, self._changes_before = 0, self._db.total_changes()
+        if (foreign_keys := job.flags & _wire.FOREIGN_KEYS) != self._foreign_keys:
+            # Unlike the pragma, this works inside a transaction.
+            self._db.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, foreign_keys)
+            self._foreign_keys = foreign_keys
+            self.forget_schema()
+
+    def plan(self, body: bytes) -> Planned:
+        try:
+            steps = _wire.decode_steps(body)
+        except _wire.Malformed as problem:
+            raise sqlite3.InterfaceError(f"a malformed request: {problem}") from None
+        plans = self._plans
+        return [
+            (plans.get(sql) or self._new_plan(sql), rows, expect) for sql, rows, expect in steps
+        ]
+
+    def forget_schema(self) -> None:
+        self._plans.clear()
+
+    def run(self, steps: Planned, script: bool, interruption: Interruption) -> list[Result]:
+        """On an error, the caller undoes whatever was done."""
+        self._interruption = interruption
+        self.interrupted = self.guard.refusal = None
+        self.guard.armed = True
+        try:
+            room = self._max_result
+            results: list[Result] = []
+            for plan, rows, expect in steps:
+                if results and self._should_stop():
+                    raise apsw.exception_for(apsw.SQLITE_INTERRUPT)
+                result, room = self._step(plan, rows, room)
+                if expect is not None and result[0] != expect:
+                    raise Conflict(
+                        f"statement {len(results) + 1} expected {expect} rows and met {result[0]};"
+                        " nothing was applied"
+                    )
+                results.append(result)
+            return _summarized(results) if script else results
+        except BaseException:
+            self._cursor.close(force=True)  # a statement left half-read would fail the COMMIT
+            self._cursor = self._db.cursor()
+            raise
+        finally:
+            self.guard.armed = False
+            self._interruption = None
+
+    def vacuum(self, interruption: Interruption) -> None:
+        """VACUUM attaches a database and begins a transaction, so the guard must stand aside."""
+        self._interruption, self.interrupted = interruption, None
+        try:
+            self._db.execute("VACUUM", can_cache=False)
+        finally:
+            self._interruption = None
+
+    def require_foreign_keys(self) -> None:
+        """A deferred violation would otherwise fail the whole group's COMMIT."""
+        if self._foreign_keys and self._db.status(apsw.SQLITE_DBSTATUS_DEFERRED_FKS)[0]:
+            error = sqlite3.IntegrityError("FOREIGN KEY constraint failed")
+            raise with_code(error, apsw.SQLITE_CONSTRAINT_FOREIGNKEY)
+
+    def is_repeatable(self, plan: Plan, row: tuple[Any, ...] | None) -> bool:
+        """The compiled program shows what triggers and defaults call, too."""
+        if plan.repeatable is None and row is not None:
+            plan.repeatable = not plan.sql or self._compiles_without_fickleness(plan.sql, row)
+        return plan.repeatable is not False
+
+    def _compiles_without_fickleness(self, sql: str, row: tuple[Any, ...]) -> bool:
+        if _FICKLE_TABLE.search(sql):
+            return False
+        self.guard.armed = True
+        try:
+            program = self._db.execute(sql, (None,) * len(row), can_cache=False, explain=1)
+            called = [step[5] for step in program if step[1] in ("Function", "PureFunc")]
+        except (apsw.Error, UnicodeDecodeError):
+            return False
+        finally:
+            self.guard.armed = False
+        return not any(map(_FICKLE_FUNCTION.match, called))
+
+    def _new_plan(self, sql: str) -> Plan:
+        plan = self.guard.plan(sql)
+        if len(sql) <= _LONGEST_CACHED:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[sql] = plan
+        return plan
+
+    def _step(self, plan: Plan, rows: tuple[Any, ...], room: int) -> tuple[Result, int]:
+        db, cursor, sql = self._db, self._cursor, plan.sql
+        if not sql:
+            return (0, None, (), ()), room
+        db.set_last_insert_rowid(_NO_ROW)
+        changed = 0
+        found: list[Any] = []
+        columns: tuple[str, ...] = ()
+        for row in rows:
+            cursor.execute(sql, row, can_cache=plan.cached)
+            if plan.columns != () or not plan.changes:
+                for values in cursor:
+                    if not found:
+                        columns = tuple([column[0] for column in cursor.get_description()])
+                    found.append(values)
+                    room -= 48 + sum([16 + len(v) if type(v) in _SIZED else 16 for v in values])
+                    if room < 0:
+                        raise LimitExceeded(
+                            f"the result is over {self._max_result} bytes (--max-result); nothing"
+                            " was applied. Read large results with query()"
+                        )
+            if plan.changes:
+                self._changes = db.changes()
+                changed += self._changes
+        if plan.special:
+            self.forget_schema()
+        elif rows and not found:
+            columns = self._columns(plan, rows[0]) if plan.columns is None else plan.columns
+        rowid = None
+        if plan.inserts and changed and (latest := db.last_insert_rowid()) != _NO_ROW:
+            assert self._client is not None
+            rowid = self._client.rowid = latest
+        if not columns:
+            found = []  # incremental_vacuum gives an empty row for each page
+        return (changed if plan.changes else len(found), rowid, columns, found), room
+
+    def _columns(self, plan: Plan, row: tuple[Any, ...]) -> tuple[str, ...]:
+        """apsw describes a statement only while it has a row, or to a tracer before it runs."""
+        names: list[str] = []
+
+        def describe(cursor: apsw.Cursor, *_: object) -> bool:
+            names.extend(column[0] for column in cursor.get_description())
+            return False
+
+        cursor = self._db.cursor()
+        cursor.exec_trace = describe
+        try:
+            cursor.execute(plan.sql, row, can_cache=False)
+        except apsw.ExecTraceAbort:
+            pass
+        finally:
+            cursor.close(force=True)
+        if self._plans:  # otherwise the schema has changed in this very request
+            plan.columns = tuple(names)
+        return tuple(names)
+
+    def _should_stop(self) -> bool:
+        """Never true for the broker's own statements: that would interrupt a ROLLBACK."""
+        if self._interruption is None:
+            return False
+        self.interrupted = self.interrupted or self._interruption()
+        return self.interrupted is not None
+
+    def _last_insert_rowid(self) -> int:
+        latest = self._db.last_insert_rowid()  # set within this statement, by a trigger perhaps
+        return latest if latest != _NO_ROW or self._client is None else self._client.rowid
+
+
+_SIZED = (str, bytes)
+
+
+def _summarized(results: list[Result]) -> list[Result]:
+    """A script's results that have columns, and one more for all of its changes."""
+    plain = [result for result in results if not result[2]]
+    rowids = [result[1] for result in plain if result[1] is not None]
+    summary: Result = sum(result[0] for result in plain), rowids[-1] if rowids else None, (), ()
+    return [*(result for result in results if result[2]), summary]

@@ -1,0 +1,296 @@
+"""Carries out each kind of request inside an open group, so that it stands alone.
+
+Savepoints are used only where SQLite's own atomicity isn't enough, since each costs a full-text
+index a segment. A request that could leave a mark on the connection, by changing the schema or
+with a pragma, has a group to itself.
+"""
+
+import logging
+import sqlite3
+
+import apsw
+
+from onewriter import _wire
+from onewriter._errors import Conflict
+from onewriter_broker.core.jobs import Job
+from onewriter_broker.core.store import Interruption, Ran
+from onewriter_broker.database.connection import Connection
+from onewriter_broker.database.errors import code_of, translate
+from onewriter_broker.database.executor import Executor, Planned
+from onewriter_broker.database.guard import Plan
+from onewriter_broker.database.ledger import Ledger
+
+# Errors that the members before a request may have caused.
+_SHARED_TROUBLE = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_NOMEM)
+
+_log = logging.getLogger("onewriter")
+
+
+class Requests:
+    def __init__(self, connection: Connection, executor: Executor, ledger: Ledger | None) -> None:
+        self.sealed = False
+        self.sharing = True
+        self.vacuum_wanted = False  # the last request is a VACUUM, which is the caller's to run
+        self.error: BaseException | None = None  # the last request's, as it was raised
+        self.cookie: int | None = None  # the schema's, from before this group could change it
+        self._connection = connection
+        self._db = connection.db
+        self._executor = executor
+        self._ledger = ledger
+        self._ran: dict[Plan, tuple[_wire.Value, ...]] = {}  # not yet known to be repeatable
+        self._repeatable = True
+        self._schema_unlocked = False
+        self._begin: Job | None = None
+        self._nested = False  # the open transaction is a savepoint behind other members
+        self._depth = 0
+
+    def reset(self) -> None:
+        """The group has ended, one way or the other."""
+        if self._schema_unlocked:
+            self._schema_unlocked = False
+            self._connection.run("PRAGMA writable_schema=RESET")
+        if self.cookie is not None:
+            self._executor.forget_schema()
+        self.sealed, self.cookie, self._begin, self._repeatable = False, None, None, True
+        self._ran.clear()
+
+    def replayable(self) -> bool:
+        while self.sharing and self._repeatable and self._ran:
+            self._repeatable = self._executor.is_repeatable(*self._ran.popitem())
+        return self.sharing and self._repeatable
+
+    def unseat(self) -> bool:
+        if not (self._nested and self._db.in_transaction):
+            return False
+        return self._undo_to("member")
+
+    def run(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        assert self._db.in_transaction
+        self.error, self.vacuum_wanted, job.wrote = None, False, False
+        self._executor.interrupted = self._executor.guard.refusal = None
+        rowid = job.client.rowid
+        try:
+            if job.op == _wire.WRITE:
+                ran = self._write(job, first, interruption)
+            elif job.op == _wire.STATEMENTS:
+                ran = self._statements(job, first, interruption)
+            else:
+                job.outcome = _wire.EMPTY_SUCCESS
+                ran = self._control(job, first)
+        except Exception as error:
+            self._fail(job, error)
+            ran = Ran.SPOILED
+        if self.error is None:
+            return ran
+        job.client.rowid, job.wrote = rowid, False
+        if not self._db.in_transaction:
+            return Ran.SPOILED  # error codes don't tell which errors do this
+        unfair = self._executor.interrupted or code_of(self.error) & 0xFF in _SHARED_TROUBLE
+        return Ran.NEEDS_ROOM if unfair and ran is Ran.DONE and not first else ran
+
+    def schema_changed(self) -> bool:
+        if self.cookie is None or not self._db.in_transaction:
+            return False
+        return bool(self._connection.value("PRAGMA schema_version") != self.cookie)
+
+    def _write(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        executor, db = self._executor, self._db
+        executor.enter(job)
+        try:
+            if job.options and self._recall_key(job):
+                return Ran.DONE
+            steps = executor.plan(job.body)
+        except sqlite3.Error as error:
+            return self._fail(job, error)
+        special = self._survey(steps, first)
+        if special and not first:
+            return Ran.NEEDS_ROOM
+        if special and _has_vacuum(steps):
+            self.vacuum_wanted = len(steps) == 1
+            return Ran.DONE if self.vacuum_wanted else self._fail(job, _lone_vacuum())
+        # The first member is undone with the group, and one statement mostly undoes itself.
+        savepoint = not first and (len(steps) != 1 or len(steps[0][1]) != 1)
+        if savepoint:
+            self._connection.run("SAVEPOINT request")
+        before = db.total_changes()
+        try:
+            results = executor.run(steps, bool(job.flags & _wire.SCRIPT), interruption)
+            job.wrote = db.total_changes() != before or (special and self._had_effect(steps))
+            self._lock_schema()
+            executor.require_foreign_keys()
+            job.outcome = _wire.pack((_wire.OK, results))
+        except Exception as error:
+            self._fail(job, error)
+            if savepoint:
+                return Ran.DONE if db.in_transaction and self._undo_to("request") else Ran.SPOILED
+            return Ran.SPOILED if special or db.total_changes() != before else Ran.DONE
+        if savepoint:
+            self._connection.run("RELEASE request")
+        if job.options:
+            self._store_key(job, job, job.outcome)
+        return Ran.DONE
+
+    def _statements(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        executor, db = self._executor, self._db
+        try:
+            steps = executor.plan(job.body)
+        except sqlite3.Error as error:
+            return self._fail(job, error)
+        special = self._survey(steps, first)
+        if not first and (special or not self.replayable()):
+            return Ran.NEEDS_ROOM
+        if special and _has_vacuum(steps):
+            return self._fail(job, _lone_vacuum())
+        savepoint = special or any(plan.changes for plan, _, _ in steps)
+        if savepoint:
+            self._connection.run("SAVEPOINT request")
+        before = db.total_changes()
+        try:
+            results = executor.run(steps, bool(job.flags & _wire.SCRIPT), interruption)
+            job.outcome = _wire.pack((_wire.OK, results))
+        except Exception as error:
+            self._fail(job, error)
+            undone = db.in_transaction and (not savepoint or self._undo_to("request"))
+            return Ran.DONE if undone else Ran.SPOILED
+        job.wrote = db.total_changes() != before or (special and self._had_effect(steps))
+        if savepoint:
+            self._connection.run("RELEASE request")
+        return Ran.DONE
+
+    def _control(self, job: Job, first: bool) -> Ran:
+        if job.op == _wire.BEGIN:
+            return self._open_transaction(job, first)
+        if job.op == _wire.COMMIT:
+            return self._commit_transaction(job)
+        if job.op == _wire.ROLLBACK:
+            return self._roll_back_transaction()
+        depth = (job.options or {}).get("depth", 0)
+        if not 0 < depth <= self._depth + (job.op == _wire.SAVEPOINT):
+            return self._fail(job, sqlite3.OperationalError("no such savepoint"))
+        if depth <= self._depth:
+            if job.op != _wire.RELEASE:
+                self._connection.run(f"ROLLBACK TO level{depth}")
+                if self.cookie is not None:
+                    self._executor.forget_schema()
+            self._connection.run(f"RELEASE level{depth}")
+        self._depth = depth - 1
+        if job.op == _wire.SAVEPOINT:
+            self._connection.run(f"SAVEPOINT level{depth}")
+            self._depth = depth
+        return Ran.DONE
+
+    def _open_transaction(self, job: Job, first: bool) -> Ran:
+        if job.options and not first:
+            return Ran.NEEDS_ROOM
+        try:
+            if job.options and self._recall_key(job):
+                return Ran.DONE
+        except sqlite3.Error as error:
+            return self._fail(job, error)
+        self._executor.enter(job)
+        self._begin, self._nested, self._depth = job, not first, 0
+        self.sealed = self.sealed or bool(job.options)
+        if self._nested:
+            self._connection.run("SAVEPOINT member")
+        return Ran.DONE
+
+    def _commit_transaction(self, job: Job) -> Ran:
+        assert self._begin is not None
+        try:
+            self._executor.require_foreign_keys()
+        except sqlite3.Error as error:
+            self._fail(job, error)
+            return self._roll_back_transaction() if self._nested else Ran.SPOILED
+        self._lock_schema()
+        if self._begin.options and job.options and "result" in job.options:
+            self._store_key(job, self._begin, job.options["result"])
+        if self._nested:
+            self._connection.run("RELEASE member")
+        elif self._depth:
+            self._connection.run("RELEASE level1")
+        # What its client has seen can't be taken back, so nothing may come that could spoil it.
+        self.sealed = self.sealed or not self.replayable()
+        return Ran.DONE
+
+    def _roll_back_transaction(self) -> Ran:
+        if self._nested:
+            return Ran.DONE if self._undo_to("member") else Ran.SPOILED
+        self._connection.run("ROLLBACK")
+        self.sealed = True
+        return Ran.DONE
+
+    def _survey(self, steps: Planned, first: bool) -> bool:
+        """Note what is about to run, and return whether it needs a group to itself."""
+        special = False
+        for plan, rows, _ in steps:
+            if plan.special:
+                special = True
+                self._schema_unlocked |= first and plan.unlocks_schema
+            elif not plan.repeatable and rows:
+                self._ran[plan] = rows[0]
+        if special and first:
+            self.sealed, self._repeatable = True, False
+            if self.cookie is None:
+                self.cookie = self._connection.value("PRAGMA schema_version")
+        return special
+
+    def _had_effect(self, steps: Planned) -> bool:
+        """`CREATE ... IF NOT EXISTS` at each start of a program should cost no sync."""
+        acting = any(plan.special and plan.verb not in ("CREATE", "DROP") for plan, _, _ in steps)
+        return acting or self.schema_changed()
+
+    def _lock_schema(self) -> None:
+        """End `writable_schema`. Every connection must read the schema anew, and be able to."""
+        if self._schema_unlocked:
+            cookie = self._connection.value("PRAGMA schema_version")
+            self._connection.run(f"PRAGMA schema_version={cookie + 1}")
+            self._connection.run("PRAGMA writable_schema=RESET")
+            self._connection.run("SELECT count(*) FROM sqlite_schema")
+
+    def _recall_key(self, job: Job) -> bool:
+        """Whether the job's key was used before, in which case it has its outcome."""
+        assert job.options is not None
+        if "key" not in job.options:
+            return False
+        if self._ledger is None:
+            raise sqlite3.NotSupportedError("key= needs receipts, and the broker has --no-receipts")
+        found = self._ledger.find_key(job.options["key"])
+        if found is None:
+            return False
+        if found[0] != job.options["digest"]:
+            raise Conflict("this key was used for another request before; nothing was applied")
+        job.outcome = found[1]
+        return True
+
+    def _store_key(self, job: Job, keyed: Job, outcome: bytes) -> None:
+        if self._ledger and keyed.options and "key" in keyed.options:
+            self._ledger.store_key(keyed.options["key"], keyed.options["digest"], outcome)
+            job.wrote = True
+
+    def _undo_to(self, savepoint: str) -> bool:
+        try:
+            self._connection.run(f"ROLLBACK TO {savepoint}")
+            self._connection.run(f"RELEASE {savepoint}")
+        except apsw.Error:
+            return False
+        if self.cookie is not None:
+            self._executor.forget_schema()
+        return True
+
+    def _fail(self, job: Job, error: BaseException) -> Ran:
+        self.error = error
+        reason = self._executor.interrupted or self._executor.guard.refusal or translate(error)
+        if isinstance(reason, sqlite3.InternalError):
+            _log.error("a request of %s failed: %s", job.client, reason)
+        job.outcome = _wire.failure(reason)
+        return Ran.DONE
+
+
+def _has_vacuum(steps: Planned) -> bool:
+    return any(plan.verb == "VACUUM" for plan, _, _ in steps)
+
+
+def _lone_vacuum() -> sqlite3.Error:
+    return sqlite3.OperationalError(
+        "cannot VACUUM from within a transaction; send it as a request of its own"
+    )

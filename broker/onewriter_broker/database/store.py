@@ -1,0 +1,226 @@
+"""A database as the scheduler sees it: groups that begin, run requests, and commit."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import apsw
+
+from onewriter import _wire
+from onewriter._errors import Unavailable
+from onewriter_broker import filesystems
+from onewriter_broker.core.jobs import Client, Job
+from onewriter_broker.core.receipts import Entry
+from onewriter_broker.core.store import CommitFailed, Interruption, Ran, Wait
+from onewriter_broker.database.connection import BUSY_TIMEOUT_MS
+from onewriter_broker.database.errors import code_of, suggests_damage, translate
+from onewriter_broker.database.guard import is_rebuild
+from onewriter_broker.database.identity import Verdict
+from onewriter_broker.database.keeper import Keeper, Opened
+from onewriter_broker.settings import Settings
+from onewriter_broker.tenancy import Tenancy
+
+_WAL_WRITE_LOCK = 120  # the byte of the WAL index that a writer locks
+_UNSHARED_AFTER_FOREIGN = 60.0
+_FAILED_BEFORE_COMMITTING = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_BUSY)
+
+
+class Database:
+    def __init__(
+        self,
+        path: str,
+        settings: Settings,
+        tenancy: Tenancy,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.ledger = b""
+        self._path = path
+        self._settings = settings
+        self._clock = clock
+        self._keeper = Keeper(path, settings, tenancy, clock)
+        self._opened: Opened | None = None  # while a group is open
+        self._damage_hinted = False
+        self._unvetted: sqlite3.Error | None = None  # why a new schema couldn't be read
+
+    @property
+    def sealed(self) -> bool:
+        return self._opened is None or self._opened.requests.sealed
+
+    @sealed.setter
+    def sealed(self, value: bool) -> None:
+        self._group().requests.sealed = value
+
+    def open(self) -> None:
+        """Learn the ledger's name for the first clients. What fails here fails their requests."""
+        with suppress(apsw.Error, sqlite3.Error, OSError, Wait):
+            opened = self._keeper.current()
+            if opened.ledger:
+                opened.ledger.load()
+                self.ledger = opened.ledger.name
+
+    def begin(self, job: Job) -> None:
+        keeper = self._keeper
+        try:
+            opened = keeper.current()
+            if not (keeper.health.damage and _only_rebuilds(job)):
+                keeper.health.require_sound()
+            if not opened.file.ready:
+                keeper.make_ready(opened, (job.options or {}).get("layout", ()))
+            keeper.begin(opened)
+        except apsw.BusyError:
+            raise Wait(self._foreign_holder()) from None
+        except (apsw.Error, OSError, UnicodeDecodeError) as error:
+            keeper.after_error(error)
+            keeper.health.require_sound()
+            raise translate(error, self._path) from None
+        self._opened = opened
+        self.ledger = opened.ledger.name if opened.ledger else b""
+        # A foreign commit between a rollback and its replay would fail an innocent transaction.
+        foreign = self._clock() - keeper.foreign_at < _UNSHARED_AFTER_FOREIGN
+        opened.requests.sharing = not (foreign or self._settings.no_shared_commits)
+        opened.file.db.set_busy_timeout(BUSY_TIMEOUT_MS)
+
+    def run(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        opened = self._group()
+        if self._keeper.health.damage and not job.ran and not first:
+            return Ran.NEEDS_ROOM  # to be refused at the next begin
+        ran = opened.requests.run(job, first, interruption)
+        if opened.requests.vacuum_wanted:
+            return self._vacuum(opened, job, interruption)
+        if (error := opened.requests.error) and suggests_damage(error):
+            self._damage_hinted = True
+        return ran
+
+    def replayable(self) -> bool:
+        return self._group().requests.replayable()
+
+    def unseat(self) -> bool:
+        return self._group().requests.unseat()
+
+    def question(self, client: Client) -> tuple[str, Any] | None:
+        opened = self._group()
+        if opened.requests.cookie is None or client.sqlite >= apsw.SQLITE_VERSION_NUMBER:
+            return None
+        try:
+            if not opened.requests.schema_changed():
+                return None
+            query = "SELECT type, name, tbl_name, rootpage > 0, sql FROM sqlite_schema"
+            return "schema", opened.file.connection.run(f"{query} ORDER BY rowid")
+        except UnicodeDecodeError:
+            return None  # such names can't be sent, and came from a SQLite that reads them
+        except apsw.Error as error:
+            self._unvetted = translate(error, self._path)
+            return None
+
+    def commit(self, entries: list[Entry], keep_until: float) -> None:
+        opened = self._group()
+        try:
+            if self._unvetted:
+                raise self._unvetted
+            if entries and opened.ledger:
+                opened.ledger.write(entries, keep_until)
+        except (apsw.Error, sqlite3.Error) as error:
+            self._damage_hinted |= suggests_damage(error)
+            self.rollback()
+            raise CommitFailed(translate(error, self._path), certain=True) from None
+        try:
+            if not opened.file.wal:  # its readers must finish first
+                patience = keep_until - self._clock() - 2 * _wire.GRACE - 1
+                opened.file.db.set_busy_timeout(int(min(max(patience, 0) * 1000, BUSY_TIMEOUT_MS)))
+            self._keeper.commit(opened)
+        except apsw.Error as error:
+            self._damage_hinted |= suggests_damage(error)
+            self.rollback()
+            certain = code_of(error) in _FAILED_BEFORE_COMMITTING
+            if certain:
+                self._keeper.try_to_settle(opened)
+            raise CommitFailed(translate(error, self._path), certain=certain) from None
+        self._end(opened)
+        if entries and not self._is_in_place(opened):
+            lost = Unavailable(f"{self._path} was replaced during a commit; nothing was applied")
+            raise CommitFailed(lost, certain=False)
+
+    def rollback(self) -> None:
+        if opened := self._opened:
+            self._keeper.rollback(opened)
+            self._end(opened)
+
+    def receipts(self) -> Iterable[Entry]:
+        ledger = self._group().ledger
+        try:
+            return list(ledger.entries()) if ledger else []
+        except apsw.Error as error:
+            raise translate(error, self._path) from None
+
+    def confirm(self, client: bytes, floor: int) -> None:
+        self._keeper.confirm(client, floor)
+
+    def tend(self, idle_for: float) -> float:
+        """Housekeeping, between groups. Returns when to be called again."""
+        if self._damage_hinted:
+            self._damage_hinted = False
+            self._keeper.health.suspect()
+        return self._keeper.tend(idle_for)
+
+    def report(self) -> dict[str, Any]:
+        """Safe to call from another thread."""
+        return self._keeper.report()
+
+    def may_close(self) -> bool:
+        return self._keeper.may_close()
+
+    def close(self) -> None:
+        self.rollback()
+        self._keeper.close()
+
+    def _group(self) -> Opened:
+        assert self._opened is not None
+        return self._opened
+
+    def _end(self, opened: Opened) -> None:
+        self._opened = self._unvetted = None
+        try:
+            opened.file.db.set_busy_timeout(0)  # outside a group, waiting is the scheduler's job
+            opened.requests.reset()
+        except apsw.Error:
+            opened.worn = True
+
+    def _is_in_place(self, opened: Opened) -> bool:
+        try:
+            return opened.file.identity.look() in (Verdict.SAME, Verdict.TOUCHED)
+        except (apsw.Error, OSError):
+            return False
+
+    def _vacuum(self, opened: Opened, job: Job, interruption: Interruption) -> Ran:
+        """It changes no data, so it needs no receipt. It can't run inside a transaction."""
+        opened.worn = True  # pages move, and a layout pragma would linger
+        try:
+            opened.file.connection.run("ROLLBACK")
+            opened.file.db.set_busy_timeout(0)
+            opened.file.apply_layout((job.options or {}).get("layout", ()))
+            opened.executor.vacuum(interruption)
+        except apsw.BusyError:
+            raise Wait(self._foreign_holder()) from None
+        except (apsw.Error, sqlite3.Error, MemoryError) as error:
+            self._damage_hinted |= suggests_damage(error)
+            job.outcome = _wire.failure(opened.executor.interrupted or translate(error))
+            return Ran.SPOILED
+        self._keeper.wrote()
+        job.outcome = _wire.pack((_wire.OK, [(0, None, (), ())]))
+        return Ran.DONE
+
+    def _foreign_holder(self) -> str:
+        self._keeper.foreign_at = self._clock()
+        holder = filesystems.lock_holder(self._path + "-shm", _WAL_WRITE_LOCK)
+        holder = holder or filesystems.lock_holder(self._path, None) or "another program"
+        return f"{holder} holds a lock on the file, outside the broker"
+
+
+def _only_rebuilds(job: Job) -> bool:
+    try:
+        steps = _wire.decode_steps(job.body)
+    except _wire.Malformed:
+        return False
+    return job.op == _wire.WRITE and bool(steps) and all(is_rebuild(step[0]) for step in steps)

@@ -1,0 +1,161 @@
+"""A ZeroMQ ROUTER socket: decodes what comes, sends without waiting, and notices who has left."""
+
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from onewriter import _posix, _wire
+from onewriter._errors import Unavailable
+from onewriter_broker.core.store import Delivery
+
+Context = zmq.Context[zmq.Socket[bytes]]
+
+# Plain integers: pyzmq's enums cost more than the calls they are passed to.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_MORE = int(zmq.SNDMORE) | _NOBLOCK
+_send: Any = zmq.backend.Socket.send
+_EVENT = struct.Struct("=HI")
+
+_HIGH_WATER = 16  # messages buffered for each peer, each way
+_MOST_IN_A_POLL = 512
+_ENVELOPE = 1 << 20  # what a message may have beside its largest request
+_LINGER_MS = 1000
+_LOOK_EVERY = 0.05
+_SECOND_LOOKS = (0.01, 0.1, 1.0)  # a disconnect is reported before the peer becomes unroutable
+
+
+class Port:
+    """For one thread, but for `ring`."""
+
+    def __init__(self, context: Context, path: str, max_message: int) -> None:
+        self.path = path
+        self.on_message: Callable[[bytes, _wire.Message], None] = lambda peer, message: None
+        self.on_malformed: Callable[[bytes, Unavailable], None] = lambda peer, error: None
+        self._peers: dict[bytes, tuple[int, int]] = {}  # each one's descriptor and pid
+        self._by_descriptor: dict[int, set[bytes]] = {}
+        self._closed_descriptors: list[tuple[float, int]] = []
+        self._look_at = 0.0
+        self._socket = context.socket(zmq.ROUTER)
+        self._monitor = context.socket(zmq.PAIR)
+        self._bell, self._ringer = socket.socketpair()
+        try:
+            self._listen(max_message)
+        except BaseException:
+            self.close()
+            raise
+
+    def poll(self) -> bool:
+        """Pass on what has arrived. True if anything had."""
+        receiver = self._socket
+        for count in range(_MOST_IN_A_POLL):
+            # Asking first is cheaper than one exception, and dearer for many messages.
+            if count < 2 and not receiver.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                return count > 0
+            try:
+                peer = receiver.recv(_NOBLOCK)
+            except zmq.Again:
+                return count > 0
+            frame = receiver.recv(_NOBLOCK, False)
+            try:
+                if frame.more:
+                    while receiver.recv(_NOBLOCK, False).more:
+                        pass
+                    raise _wire.Malformed("a message has one frame")
+                message = _wire.decode(frame.bytes)
+            except _wire.Malformed as problem:
+                self.on_malformed(peer, Unavailable(f"the broker refuses a message: {problem}"))
+                continue
+            if message[0] == _wire.HELLO:
+                self._meet(peer, frame)
+            self.on_message(peer, message)
+        return True
+
+    def send(self, peer: bytes, message: _wire.Message) -> Delivery:
+        packed = _wire.pack(message)
+        try:
+            _send(self._socket, peer, _MORE)
+        except zmq.Again:
+            return Delivery.FULL
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return Delivery.GONE
+        _send(self._socket, packed, _NOBLOCK)
+        return Delivery.SENT
+
+    def is_running(self, peer: bytes) -> bool:
+        pid = self._peers.get(peer, (0, 0))[1]
+        return not pid or _posix.is_running(pid)
+
+    def suspects(self, now: float) -> list[bytes]:
+        """Peers that may have left. A disconnect names only a descriptor, and those are reused."""
+        if now < self._look_at:
+            return []
+        self._look_at = now + _LOOK_EVERY
+        while self._monitor.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            descriptor = _EVENT.unpack(self._monitor.recv_multipart()[0])[1]
+            self._closed_descriptors += [(now + delay, descriptor) for delay in _SECOND_LOOKS]
+        due = {descriptor for at, descriptor in self._closed_descriptors if at <= now}
+        self._closed_descriptors = [item for item in self._closed_descriptors if item[0] > now]
+        return [peer for descriptor in due for peer in self._by_descriptor.get(descriptor, ())]
+
+    def forget(self, peer: bytes) -> None:
+        if known := self._peers.pop(peer, None):
+            self._by_descriptor[known[0]].discard(peer)
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until something comes. Call only after `poll` found nothing, with no send since."""
+        if self._closed_descriptors:
+            seconds = min(seconds, _LOOK_EVERY)
+        for descriptor, _ in self._poller.poll(min(max(seconds, 0.0), 3600.0) * 1000):
+            if descriptor == self._monitor_descriptor:
+                self._look_at = 0.0
+            elif descriptor == self._bell.fileno():
+                self._bell.recv(4096)
+
+    def ring(self) -> None:
+        """End a `wait`, from any thread."""
+        with suppress(OSError):
+            self._ringer.send(b"!")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.path)
+        with suppress(zmq.ZMQError):
+            self._socket.monitor(None, 0)  # an event for a closed monitor would block ZeroMQ
+        self._monitor.close(0)
+        self._socket.close(_LINGER_MS)
+        self._bell.close()
+        self._ringer.close()
+
+    def _listen(self, max_message: int) -> None:
+        listener = self._socket
+        listener.router_mandatory = True
+        listener.sndhwm = listener.rcvhwm = _HIGH_WATER
+        listener.maxmsgsize = max_message + _ENVELOPE
+        listener.backlog = 4096
+        watch = f"inproc://{self.path}-{time.monotonic_ns()}"
+        listener.monitor(watch, zmq.EVENT_DISCONNECTED)
+        self._monitor.rcvhwm = 0
+        self._monitor.connect(watch)
+        self._monitor_descriptor = self._monitor.fileno()
+        listener.bind(f"ipc://{self.path}")
+        self._ringer.setblocking(False)
+        self._poller = select.poll()
+        for descriptor in listener.fileno(), self._monitor_descriptor, self._bell.fileno():
+            self._poller.register(descriptor, select.POLLIN)
+
+    def _meet(self, peer: bytes, frame: Any) -> None:
+        self.forget(peer)
+        descriptor, pid = frame.get(zmq.SRCFD), 0
+        with suppress(zmq.ZMQError, ValueError, IndexError):
+            pid = int(frame.get("Peer-Address").split(":")[3])  # as the kernel knows it, on Linux
+        self._peers[peer] = descriptor, pid
+        self._by_descriptor.setdefault(descriptor, set()).add(peer)

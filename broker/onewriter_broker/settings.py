@@ -1,0 +1,95 @@
+"""The broker's settings. Each is a flag of `serve` and an `ONEWRITER_*` variable."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 < (value := float(text)) <= 1e9:
+            return value
+    except ValueError:
+        pass
+    raise ValueError("it must be a number of seconds above 0")
+
+
+def count(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,9}", text) and int(text):
+        return int(text)
+    raise ValueError("it must be a whole number above 0")
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,12}) ?([kmg]?)(?:i?b)?", text.lower())
+    if match and 1 << 10 <= (value := int(match[1]) * _UNITS[match[2]]) <= 1 << 40:
+        return value
+    raise ValueError("it must be a size of 1K or more, such as 65536, 512K, 64M or 1G")
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("it must be 1 or 0")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def directory(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def level(text: str) -> str:
+    if text.lower() not in ("debug", "info", "warning", "error"):
+        raise ValueError("it must be debug, info, warning or error")
+    return text.lower()
+
+
+def _setting(default: _T, parse: Callable[[str], _T], meaning: str) -> _T:
+    return field(default=default, metadata={"parse": parse, "help": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket_dir: str = _setting("", directory, "Keep the sockets under this directory.")
+    idle_exit: float = _setting(60.0, seconds, "An auto-started broker exits when idle this long.")
+    close_after: float = _setting(60.0, seconds, "Close a file that was unused for this long.")
+    hold_timeout: float = _setting(
+        30.0, seconds, "Roll back a transaction that is silent this long while others wait."
+    )
+    key_ttl: float = _setting(86400.0, seconds, "Remember each key= for this long.")
+    no_receipts: bool = _setting(
+        False, switch, "Keep no _onewriter table. A crash in mid-commit then gives OutcomeUnknown."
+    )
+    no_shared_commits: bool = _setting(
+        False, switch, "Give each interactive transaction a commit of its own."
+    )
+    external_checkpoints: bool = _setting(
+        False, switch, "Leave checkpoints to another tool, such as Litestream."
+    )
+    max_message: int = _setting(128 << 20, size, "The largest request.")
+    max_result: int = _setting(128 << 20, size, "The largest result.")
+    max_queued: int = _setting(1 << 30, size, "The most bytes of requests waiting for one file.")
+    max_in_flight: int = _setting(4096, count, "The most unconfirmed requests of one client.")
+    max_clients: int = _setting(4096, count, "The most clients of one file.")
+    log_level: str = _setting("info", level, "debug, info, warning or error.")
+
+
+def variable(setting: "Field[Any]") -> str:
+    return f"ONEWRITER_{setting.name.upper()}"
+
+
+def load(**flags: Any) -> Settings:
+    """A flag that isn't None wins over its variable. Raises ValueError for a bad variable."""
+    values = {name: value for name, value in flags.items() if value is not None}
+    for setting in fields(Settings):
+        text = os.environ.get(variable(setting), "").strip()
+        if text and setting.name not in values:
+            try:
+                values[setting.name] = setting.metadata["parse"](text)
+            except ValueError as error:
+                raise ValueError(f"{variable(setting)} is {text!r}, but {error}") from None
+    return Settings(**values)

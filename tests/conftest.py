@@ -1,0 +1,86 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+import onewriter
+from tests import support
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment():
+    """No setting of the developer's applies, and no socket or log is left behind."""
+    runtime = tempfile.mkdtemp(prefix="ow-", dir="/tmp")  # short, as a socket's path must be
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("ONEWRITER_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_RUNTIME_DIR", runtime)
+        yield
+    shutil.rmtree(runtime, ignore_errors=True)
+
+
+@pytest.fixture
+def home(tmp_path):
+    """An empty directory. Brokers that were started for it end with the test."""
+    directory = tmp_path.resolve() / "home"
+    directory.mkdir()
+    yield directory
+    support.end_brokers_under(tmp_path)
+
+
+@pytest.fixture
+def serve(home, tmp_path):
+    """`serve(*flags)` starts a broker, for `home` unless it is given another `directory`."""
+    brokers = []
+
+    def start(*flags, directory=home, **options):
+        log = tmp_path / f"broker-{len(brokers)}.log"
+        brokers.append(support.Broker(directory, log, *flags, **options))
+        return brokers[-1]
+
+    yield start
+    for broker in brokers:
+        broker.kill()
+    for broker in brokers:
+        assert "Traceback" not in broker.log, broker.log
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(code, *arguments)` starts a Python process that ends with the test."""
+    processes = []
+
+    def start(*arguments, **options):
+        processes.append(support.python(*arguments, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def shared_home(private_environment, tmp_path_factory):
+    """One broker for all the tests that leave it as they found it."""
+    base = tmp_path_factory.mktemp("shared").resolve()
+    (base / "home").mkdir()
+    broker = support.Broker(base / "home", base / "broker.log")
+    yield base / "home"
+    broker.stop()
+    assert "Traceback" not in broker.log, broker.log
+
+
+@pytest.fixture
+def path(shared_home):
+    """Where a new database goes, in a directory of its own under the shared broker."""
+    return shared_home / tempfile.mkdtemp(dir=shared_home) / "test.db"
+
+
+@pytest.fixture
+def db(path):
+    """A connection to a database with the table `t(id, v)`, where `v` is unique."""
+    with onewriter.connect(path, autostart=False) as connection:
+        connection.execute("CREATE TABLE t(id INTEGER PRIMARY KEY, v UNIQUE)")
+        yield connection

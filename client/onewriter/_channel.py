@@ -19,6 +19,8 @@ from onewriter._errors import rebuild
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 _NEVER = 2**30
+_MOMENT_MS = 25
+_send: Any = zmq.backend.Socket.send
 
 _serial = itertools.count()
 _contexts: dict[int, "zmq.Context[zmq.Socket[bytes]]"] = {}
@@ -43,6 +45,7 @@ class Channel:
         self._monitor = context.socket(zmq.PAIR)
         self._socket.linger = self._monitor.linger = 0
         self._socket.sndhwm = self._socket.rcvhwm = 0  # the session's window is the bound
+        self._socket.rcvtimeo = _MOMENT_MS
         self._socket.reconnect_ivl = _NEVER
         watch = f"inproc://onewriter-{next(_serial)}"
         self._socket.monitor(watch, _ENDED)
@@ -51,7 +54,17 @@ class Channel:
         self.descriptors = self._socket.fileno(), self._monitor.fileno()
 
     def send(self, message: _wire.Message) -> None:
-        self._socket.send(_wire.pack(message), _NOBLOCK)
+        _send(self._socket, _wire.pack(message), _NOBLOCK)
+
+    def ask(self, message: _wire.Message) -> _wire.Message | None:
+        """Send, and wait a moment for any message, without leaving ZeroMQ in between."""
+        socket = self._socket
+        _send(socket, _wire.pack(message), _NOBLOCK)
+        try:
+            reply: _wire.Message = _wire.unpack(socket.recv())
+        except zmq.Again:
+            return None
+        return reply
 
     def receive(self) -> _wire.Message | None:
         events: Any = self._socket.get(_EVENTS)

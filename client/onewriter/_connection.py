@@ -95,10 +95,12 @@ class Connection:
 
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
-        work = _work.of_statement(sql, parameters)
-        if self._driver is None and self._keep_for_first_write(sql):
+        body, driver = _work.body_of(sql, parameters), self._driver
+        if driver and key is None and not (self._holders or self._layout):
+            return Result(*driver.call(Call(_wire.WRITE, self._flags, 0, body))[0][:4])
+        if driver is None and self._keep_for_first_write(sql):
             return Result(0, None, (), ())
-        return _operations.merged(self._write(work, key))
+        return _operations.merged(self._write(_work.Work([body]), key))
 
     def executemany(
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
@@ -116,9 +118,12 @@ class Connection:
 
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
-        work = _work.of_statement(sql, parameters)
+        body, flags = _work.body_of(sql, parameters), self._flags | _wire.PIPELINED
         driver = self._writer()
-        call = _operations.write_call(self._with_layout(work), self._flags | _wire.PIPELINED, key)
+        if key is None and not self._layout:
+            call = Call(_wire.WRITE, flags, 0, body)
+        else:
+            call = _operations.write_call(self._with_layout(_work.Work([body])), flags, key)
         driver.submit(call)
         return Pending(driver, call)
 
@@ -176,7 +181,10 @@ class Connection:
         return _operations.script_results(self._write(_work.of_script(script), key))
 
     def _write(self, work: _work.Work, key: str | None) -> Results:
-        return self._writer().run(_operations.write(self._with_layout(work), self._flags, key))
+        driver, work = self._writer(), self._with_layout(work)
+        if len(work.parts) == 1:
+            return driver.call(_operations.write_call(work, self._flags, key))
+        return driver.run(_operations.write(work, self._flags, key))
 
     def _keep_for_first_write(self, sql: str) -> bool:
         """A new database's layout is fixed by its first write, so such a pragma travels with it."""

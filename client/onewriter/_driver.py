@@ -26,13 +26,15 @@ import zmq
 from onewriter import _discovery, _schema, _wire
 from onewriter._channel import Channel
 from onewriter._errors import OutcomeUnknown, Unavailable, warn_unread
-from onewriter._operations import Operation
+from onewriter._operations import Operation, Results
 from onewriter._session import Call, Session
 
 _T = TypeVar("_T")
 
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _BATCH = 64  # pipelined requests go out when this many have gathered, or a reply comes
+_FRESH = 0.002  # a broker that was heard this recently is taken to be there
+_SHARED_FOR = 1.0
 _PROCESS = os.urandom(8)
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
@@ -51,6 +53,8 @@ class Driver:
         self._descriptors: tuple[int, ...] = (self._bell.fileno(),)
         self._leader = 0
         self._lease = 0.0
+        self._caller = 0  # the thread that called last
+        self._shared_until = 0.0
         self._followers: dict[int, tuple[Callable[[], bool], threading.Lock]] = {}
         self._abandoned: deque[int] = deque()
         self._courier: threading.Thread | None = None
@@ -81,7 +85,7 @@ class Driver:
         try:
             call = next(operation)
             while True:
-                self._wait(partial(getattr, call, "done"), call)
+                self._complete(call)
                 call = operation.throw(call.error) if call.error else next(operation)
         except StopIteration as stop:
             result: _T = stop.value
@@ -90,6 +94,17 @@ class Driver:
             if call is not None and error is not call.error:
                 self.abandon(call.number, call.transaction)
             raise
+
+    def call(self, call: Call) -> Results:
+        """`run`, for an operation of one call."""
+        try:
+            self._complete(call)
+        except BaseException:
+            self.abandon(call.number, call.transaction)
+            raise
+        if call.error:
+            raise call.error
+        return call.results
 
     def submit(self, call: Call) -> None:
         """Send without waiting, unless too much is in flight already."""
@@ -150,6 +165,26 @@ class Driver:
         unread, self._session.unread = self._session.unread, {}
         return unread[min(unread)].error if unread else None
 
+    def _complete(self, call: Call) -> None:
+        """A thread that has the connection to itself waits inside ZeroMQ, which costs far less.
+
+        It keeps the mutex meanwhile, but only for a moment, and not once another thread has come.
+        """
+        me, now, session = threading.get_ident(), monotonic(), self._session
+        if me != self._caller:
+            self._caller, self._shared_until = me, now + _SHARED_FOR if self._caller else 0.0
+        elif now > self._shared_until and not (self._target or self._abandoned):
+            with self._mutex:
+                channel = self._channel
+                if channel and (now - self._heard < _FRESH or not channel.ended()):
+                    message = session.add_alone(call, me, now, self._timeout)
+                    if message and (reply := channel.ask(message)):
+                        self._heard = now = monotonic()
+                        session.receive(reply, now)
+                        if call.done and session.linked:
+                            return
+        self._wait(partial(getattr, call, "done"), None if call.number else call)
+
     def _hang_up(self) -> None:
         if self._channel:
             self._session.confirm()
@@ -176,7 +211,7 @@ class Driver:
             raise sqlite3.ProgrammingError("a transaction stays with the process that began it")
         if self._closed:
             raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
-        if self._channel and now - self._heard > 0.002 and self._channel.ended():
+        if self._channel and now - self._heard > _FRESH and self._channel.ended():
             self._lose_link(now)  # what isn't sent to a dead broker is never in doubt
         if self._target and not (call.transaction or self._session.pending):
             self._follow_symlink(now)

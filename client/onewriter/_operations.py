@@ -64,10 +64,6 @@ def write_within(work: Work, transaction: int, flags: int, depth: int) -> Operat
     return results
 
 
-def single(call: Call) -> Operation[None]:
-    yield call
-
-
 def savepoint_call(op: int, transaction: int, depth: int) -> Call:
     """Savepoints go by depth, so one that Ctrl-C left open can't be mistaken for another."""
     return Call(op, 0, transaction, b"", {"depth": depth} if depth else None)

@@ -127,6 +127,43 @@ class Session:
         call.number = self._last = self._last + 1
         self.pending[call.number] = call
 
+    def add_alone(
+        self, call: Call, thread: int, now: float, timeout: float
+    ) -> _wire.Message | None:
+        """`add` and `flush` in one, for the usual case that nothing else is going on.
+
+        Returns None, having done nothing, in any other case.
+        """
+        if (
+            self.pending
+            or self._notices
+            or not self._welcomed
+            or len(call.body) > self._max_message
+            or 0 < call.transaction < self._link_floor
+        ):
+            return None
+        call.thread = thread
+        call.deadline = self._soonest = now + timeout
+        call.ledger, call.link = self._ledger, self._link
+        call.number = number = self._last = self._last + 1
+        self.pending[number] = call
+        self._bytes = len(call.body)
+        self._poke_at = now + POKE_AFTER
+        after, self._sent = self._sent, number
+        deadline = call.deadline + self._clock_offset
+        request = (
+            number,
+            call.op,
+            call.flags,
+            deadline,
+            thread,
+            call.transaction,
+            None,
+            call.options,
+            call.body,
+        )
+        return _wire.REQUESTS, number, after, (request,)
+
     def abandon(self, number: int) -> None:
         """Stop awaiting a request, and ask the broker to drop it, or the transaction it began."""
         if call := self.pending.pop(number, None):
@@ -282,7 +319,10 @@ class Session:
                 for result in value:
                     if result[1] is not None:
                         self._rowid = result[1]
-                self._finish(call, None)
+                call.done = True
+                del self.pending[number]
+                self._bytes -= len(call.body)
+                call.body = b""
             else:
                 self._finish(call, rebuild(value, self.path))
 

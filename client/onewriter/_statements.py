@@ -68,7 +68,8 @@ def _cursor_describing(columns: tuple[str, ...]) -> sqlite3.Cursor:
 
 def slots_of(sql: str) -> tuple[str | None, ...]:
     """The names of the parameters of `sql`, which must be one statement."""
-    require_text(sql)
+    if type(sql) is not str:
+        require_text(sql)
     return _cached_slots(sql) if len(sql) <= _LONGEST_CACHED else _slots(sql)
 
 

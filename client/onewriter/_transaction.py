@@ -48,7 +48,7 @@ class Transaction:
         try:
             if outer is None:
                 self._begin = Call(_wire.BEGIN, self._flags, options=self._options)
-                self._driver.run(_operations.single(self._begin))
+                self._driver.call(self._begin)
                 self._number = self._begin.number
             else:
                 self._number, self._depth = outer._number, outer._depth + 1
@@ -84,7 +84,10 @@ class Transaction:
 
     def execute(self, sql: str, parameters: Parameters = ()) -> Result:
         """Run one statement."""
-        return _operations.merged(self._run(_work.of_statement(sql, parameters)))
+        call = Call(_wire.STATEMENTS, 0, self._number, _work.body_of(sql, parameters))
+        if not self._open:
+            self._require_open()
+        return Result(*self._driver.call(call)[0][:4])
 
     def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
@@ -119,8 +122,7 @@ class Transaction:
         return self._driver.run(operation)
 
     def _end(self, op: int) -> None:
-        call = _operations.savepoint_call(op, self._number, self._depth)
-        self._driver.run(_operations.single(call))
+        self._driver.call(_operations.savepoint_call(op, self._number, self._depth))
 
     def _leave(self) -> None:
         self._open = False

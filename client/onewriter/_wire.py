@@ -6,6 +6,8 @@ it can trust the shapes; it raises `Malformed` and nothing else.
 """
 
 import sqlite3
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgpack
@@ -65,13 +67,22 @@ class Malformed(Exception):
     """The peer sent something that isn't the protocol."""
 
 
+_packers: list[msgpack.Packer] = []  # making one costs more than using it
+
+
 def pack(value: object) -> bytes:
-    return msgpack.packb(value)
+    try:
+        packer = _packers.pop()
+    except IndexError:
+        packer = msgpack.Packer()
+    data = packer.pack(value)
+    if len(data) <= _SMALL:  # its buffer never shrinks
+        _packers.append(packer)
+    return data
 
 
-def unpack(data: bytes) -> Any:
-    """Unpack what the broker made: a message to a client, an outcome or a receipt."""
-    return msgpack.unpackb(data, use_list=False)
+unpack: Callable[[bytes], Any] = partial(msgpack.unpackb, use_list=False)
+"""Unpack what the broker made: a message to a client, an outcome or a receipt."""
 
 
 def failure(error: sqlite3.Error) -> bytes:
@@ -81,6 +92,7 @@ def failure(error: sqlite3.Error) -> bytes:
 EMPTY_SUCCESS = pack((OK, ()))
 
 _NONE = type(None)
+_REQUEST_FIELDS = len(Request._fields)
 _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     HELLO: (int, dict),
     REQUESTS: (int, int, tuple),
@@ -111,6 +123,10 @@ def decode(frame: bytes) -> Message:
     if type(message) is not tuple or not message or type(message[0]) is not int:
         raise Malformed("a message is an array that starts with its type")
     kind = message[0]
+    if kind == REQUESTS and len(message) > 3:
+        floor, after, requests = message[1:4]
+        if type(floor) is type(after) is int and type(requests) is tuple:
+            return kind, floor, after, list(map(_request, requests))
     fields = _FIELDS.get(kind)
     if fields is None:
         raise Malformed(f"there is no message type {kind}")
@@ -119,10 +135,12 @@ def decode(frame: bytes) -> Message:
             f"this broker speaks protocol {PROTOCOL} and the client another;"
             " upgrade the older of the two, then run `onewriter stop` on the directory"
         )
-    if len(message) <= len(fields) or not all(map(isinstance, message[1:], fields)):
+    if (
+        kind == REQUESTS
+        or len(message) <= len(fields)
+        or not all(map(isinstance, message[1:], fields))
+    ):
         raise Malformed(f"the fields of message type {kind} are wrong")
-    if kind == REQUESTS:
-        return kind, message[1], message[2], [_request(fields) for fields in message[3]]
     if kind == HELLO:
         _check_hello(message[2])
     return message[: len(fields) + 1]
@@ -146,7 +164,7 @@ def decode_steps(body: bytes) -> tuple[Step, ...]:
 
 
 def _request(fields: Any) -> Request:
-    if type(fields) is not tuple or len(fields) != len(Request._fields):
+    if type(fields) is not tuple or len(fields) != _REQUEST_FIELDS:
         raise Malformed("a request has the wrong number of fields")
     number, op, flags, deadline, thread, transaction, doubt, options, body = fields
     if not (

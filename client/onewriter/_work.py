@@ -28,9 +28,8 @@ class Work(NamedTuple):
     layout: tuple[str, ...] = ()
 
 
-def of_statement(sql: str, parameters: Parameters) -> Work:
-    row = bind(slots_of(sql), parameters)
-    return Work([_wire.pack(((sql, (row,), None),))])
+def body_of(sql: str, parameters: Parameters) -> bytes:
+    return _wire.pack(((sql, (bind(slots_of(sql), parameters),), None),))
 
 
 def of_rows(sql: str, rows: Iterable[Parameters]) -> Work:

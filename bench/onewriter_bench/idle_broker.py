@@ -37,7 +37,7 @@ def measure_idle(plan: Plan, parent: Path, progress: Progress) -> IdleCost:
         session.execute("CREATE TABLE events(body TEXT)")
         session.execute("INSERT INTO events VALUES ('the last write')")
         # The broker's work after its last reply belongs to that write.
-        time.sleep(min(0.5, plan.seconds))
+        time.sleep(min(1.5, plan.seconds))
         began, used_before = time.monotonic(), cpu_seconds(pid)
         while (left := began + plan.seconds - time.monotonic()) > 0:
             time.sleep(min(left, 0.25))

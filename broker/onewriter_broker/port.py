@@ -31,6 +31,20 @@ _LOOK_EVERY = 0.05
 _SECOND_LOOKS = (0.01, 0.1, 1.0)  # a disconnect is reported before the peer becomes unroutable
 
 
+def new_context(most_sockets: int) -> Context:
+    """Its I/O thread doesn't preempt a worker at each send, so replies go out in one burst."""
+    context: Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, most_sockets)
+    with suppress(OSError, AttributeError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            try:
+                context.socket(zmq.PAIR).close()  # starts the thread, which inherits the policy
+            finally:
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    return context
+
+
 class Port:
     """For one thread, but for `ring`."""
 

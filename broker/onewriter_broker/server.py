@@ -16,11 +16,11 @@ from onewriter._errors import LimitExceeded, Unavailable, describe
 from onewriter._version import __version__
 from onewriter_broker.database.store import Database
 from onewriter_broker.ownership import Claims
-from onewriter_broker.port import Port
+from onewriter_broker.port import Port, new_context
 from onewriter_broker.runtime import Runtime
 from onewriter_broker.settings import Settings
 from onewriter_broker.tenancy import Tenancy
-from onewriter_broker.worker import Worker
+from onewriter_broker.worker import KeptStore, Worker
 
 MAX_OPEN_FILES = 1024
 
@@ -44,11 +44,10 @@ class Server:
         self._automatic = automatic
         self._started = self._last_used = time.monotonic()
         self._leaving = False
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[tuple[str, int], Worker] = {}  # by path, and how it was opened
         self._calls: deque[Callable[[], None]] = deque()
         self._claims = Claims(root, lock, automatic)
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 4 * MAX_OPEN_FILES)
+        self._context = new_context(4 * MAX_OPEN_FILES)
         self._listen()
 
     def call_soon(self, call: Callable[[], None]) -> None:
@@ -92,8 +91,8 @@ class Server:
     def _answer(self, peer: bytes, message: _wire.Message) -> None:
         value: Any = True
         try:
-            if message[0] == _wire.OPEN:
-                value = self._open(message[2])
+            if message[0] in (_wire.OPEN, _wire.OPEN_LOG):
+                value = self._open(message[2], message[0])
             elif message[0] == _wire.STATUS:
                 value = _sendable(self._status())
             elif message[0] == _wire.STOP and message[2]:
@@ -113,14 +112,14 @@ class Server:
     def _refuse(self, peer: bytes, error: sqlite3.Error) -> None:
         self._control.send(peer, (_wire.REFUSED, describe(error)))
 
-    def _open(self, name: bytes) -> str | None:
+    def _open(self, name: bytes, kind: int) -> str | None:
         """The name of the file's socket, or None if the client should ask again."""
         path = self._resolve(os.fsdecode(name))
         directory = os.path.dirname(path)
         self._last_used = time.monotonic()
         if self._leaving or not self._claims.claim(directory):
             return None
-        if worker := self._workers.get(path):
+        if worker := self._workers.get((path, kind)):
             if not os.path.exists(worker.port.path):
                 worker.leave(patient=True)
             return None if worker.leaving else os.path.basename(worker.port.path)
@@ -135,8 +134,10 @@ class Server:
         port = Port(self._context, self._runtime.new_socket(), self._settings.max_message)
         try:
             tenancy = Tenancy(lambda: self._claims.still_ours(directory), port.ring)
-            store = Database(path, self._settings, tenancy)
-            self._workers[path] = Worker(path, port, store, self._settings, self._worker_ended)
+            store = _store_for(kind, path, self._settings, tenancy)
+            self._workers[path, kind] = Worker(
+                path, port, store, self._settings, self._worker_ended
+            )
         except BaseException:
             port.close()
             raise
@@ -160,8 +161,8 @@ class Server:
         self.call_soon(self._reap)
 
     def _reap(self) -> None:
-        self._workers = {path: w for path, w in self._workers.items() if not w.done}
-        self._claims.keep_only({self._root, *map(os.path.dirname, self._workers)})
+        self._workers = {key: w for key, w in self._workers.items() if not w.done}
+        self._claims.keep_only({self._root, *(os.path.dirname(path) for path, _ in self._workers)})
 
     def _tick(self, now: float) -> None:
         if self._leaving:
@@ -203,8 +204,16 @@ class Server:
             "stopping": self._leaving,
             "uptime_seconds": time.monotonic() - self._started,
             "log": self._runtime.log if self._automatic else None,
-            "files": [self._workers[path].report() for path in sorted(self._workers)],
+            "files": [self._workers[key].report() for key in sorted(self._workers)],
         }
+
+
+def _store_for(kind: int, path: str, settings: Settings, tenancy: Tenancy) -> KeptStore:
+    if kind == _wire.OPEN_LOG:
+        from onewriter_broker.appending.store import Log
+
+        return Log(path, settings, tenancy)
+    return Database(path, settings, tenancy)
 
 
 def _sendable(value: Any) -> Any:

@@ -33,7 +33,7 @@ class NoBroker(NotYet):
     """Nobody owns the directory, and starting a broker isn't allowed."""
 
 
-def locate(path: str, autostart: bool, deadline: float) -> str:
+def locate(path: str, autostart: bool, deadline: float, opener: int = _wire.OPEN) -> str:
     """The socket of the thread that writes a real path. Raises an `sqlite3.Error` if none can."""
     directory = os.path.dirname(path)
     held = _lockfile.find(directory, path)
@@ -49,7 +49,7 @@ def locate(path: str, autostart: bool, deadline: float) -> str:
         raise NotYet(f"{held} is not listening")
     name = os.path.join(held.owner.below, os.path.relpath(path, held.directory))
     patience = min(5.0, max(0.05, deadline - time.monotonic()))
-    socket = exchange(control, (_wire.OPEN, _wire.PROTOCOL, os.fsencode(name)), patience)
+    socket = exchange(control, (opener, _wire.PROTOCOL, os.fsencode(name)), patience)
     if socket is None:
         raise NotYet(f"{held} does not answer")
     return os.path.join(os.path.dirname(control), socket)

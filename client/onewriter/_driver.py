@@ -41,7 +41,10 @@ _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 class Driver:
-    def __init__(self, path: str, timeout: float, autostart: bool) -> None:
+    def __init__(
+        self, path: str, timeout: float, autostart: bool, opener: int = _wire.OPEN
+    ) -> None:
+        self._opener = opener
         self._timeout = timeout
         self._autostart = autostart
         self._session = Session(path, _identity(), _schema.answer)
@@ -329,7 +332,7 @@ class Driver:
             deadline = min((call.deadline for call in session.pending.values()), default=0.0)
         try:
             real = os.path.realpath(session.path)
-            address = _discovery.locate(real, self._autostart, deadline)
+            address = _discovery.locate(real, self._autostart, deadline, self._opener)
             with self._mutex:
                 if not session.linked and not self._closed:
                     self._link(address)

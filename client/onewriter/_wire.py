@@ -19,7 +19,7 @@ PROTOCOL = 1
 # Client to broker, on a database's socket.
 HELLO, REQUESTS, POKE, CONFIRM, CANCEL, ANSWER = 1, 2, 3, 4, 5, 6
 # Client to broker, on the control socket.
-OPEN, STATUS, STOP = 16, 17, 18
+OPEN, STATUS, STOP, OPEN_LOG = 16, 17, 18, 19
 # Broker to client.
 WELCOME, REPLIES, WANT, QUESTION, GOODBYE, REFUSED, PROBE, DONE = 32, 33, 34, 35, 36, 37, 38, 39
 
@@ -101,6 +101,7 @@ _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     CANCEL: (int,),
     ANSWER: (int, (str, _NONE)),
     OPEN: (int, bytes),
+    OPEN_LOG: (int, bytes),
     STATUS: (int,),
     STOP: (int, bool),
 }
@@ -113,7 +114,14 @@ _HELLO = {
     "floor": int,
     "rowid": int,
 }
-_OPTIONS = {"key": str, "digest": bytes, "layout": tuple, "result": bytes, "depth": int}
+_OPTIONS = {
+    "key": str,
+    "digest": bytes,
+    "layout": tuple,
+    "result": bytes,
+    "depth": int,
+    "restore": bytes,
+}
 _VALUES = frozenset((int, float, str, bytes, _NONE))
 
 
@@ -130,7 +138,7 @@ def decode(frame: bytes) -> Message:
     fields = _FIELDS.get(kind)
     if fields is None:
         raise Malformed(f"there is no message type {kind}")
-    if kind in (HELLO, OPEN) and message[1:2] != (PROTOCOL,):
+    if kind in (HELLO, OPEN, OPEN_LOG) and message[1:2] != (PROTOCOL,):
         raise Malformed(
             f"this broker speaks protocol {PROTOCOL} and the client another;"
             " upgrade the older of the two, then run `onewriter stop` on the directory"

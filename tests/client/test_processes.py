@@ -1,0 +1,117 @@
+"""Threads, fork and Ctrl-C."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import FOREVER, column, eventually, file_status, rows
+
+INSERT = "INSERT INTO t(v) VALUES (?)"
+PRELUDE = f"""
+import os, signal, sqlite3, sys, threading, onewriter
+db = onewriter.connect(sys.argv[1], autostart=False)
+INSERT = {INSERT!r}
+"""
+
+
+def test_each_thread_gets_its_own_results(db):
+    def work(thread):
+        for n in range(40):
+            value = f"{thread}-{n}"
+            write = db.execute if n % 2 else lambda *call: db.submit(*call).result()
+            rowid = write(INSERT, (value,)).lastrowid
+            assert db.query("SELECT v FROM t WHERE id = ?", (rowid,))[0][0] == value
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert db.query("SELECT count(*) FROM t")[0][0] == 320
+
+
+def test_a_connection_goes_on_in_parent_and_child_after_a_fork(db, path, spawn):
+    code = """
+db.execute(INSERT, ("before",)); db.query("SELECT * FROM t")
+stop = threading.Event()
+def churn():
+    while not stop.is_set():
+        db.execute("DELETE FROM t WHERE 0"); db.query("SELECT * FROM t")
+thread = threading.Thread(target=churn); thread.start()
+for child in range(5):
+    pending = db.submit(INSERT, (f"parent {child}",))
+    if not (pid := os.fork()):
+        db.execute(INSERT, (f"child {child}",))
+        found = db.query("SELECT 1 FROM t WHERE v = ?", (f"child {child}",))
+        db.close()
+        os._exit(0 if found else 1)
+    assert os.waitpid(pid, 0)[1] == 0
+    pending.result()
+stop.set(); thread.join(); db.close()
+"""
+    assert spawn(PRELUDE + code, path).wait() == 0
+    assert rows(path, "SELECT count(*) FROM t") == [(11,)]
+
+
+def test_a_child_can_neither_use_nor_end_its_parents_transaction(db, path, spawn):
+    code = """
+with db.transaction() as tx:
+    tx.execute(INSERT, (1,))
+    if not (pid := os.fork()):
+        try:
+            tx.execute(INSERT, ("child",))
+        except sqlite3.ProgrammingError:
+            sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+    tx.execute(INSERT, (2,))
+"""
+    assert spawn(PRELUDE + code, path).wait() == 0
+    assert column(path, "SELECT v FROM t") == [1, 2]
+
+
+def test_ctrl_c_ends_a_runaway_write_and_leaves_the_connection_usable(db, path, spawn):
+    code = f"""
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    db.execute("{FOREVER} INSERT INTO t(v) SELECT count(*) FROM n")
+except KeyboardInterrupt:
+    db.execute(INSERT, ("usable",))
+"""
+    process = spawn(PRELUDE + code, path)
+    eventually(lambda: file_status(path)["holder"])
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 0
+    assert column(path, "SELECT v FROM t") == ["usable"]
+
+
+def test_ctrl_c_at_any_moment_never_leaves_half_a_request_or_the_writer_held(db, path, spawn):
+    code = """
+import random
+random.seed(1)
+sys.unraisablehook = lambda unraisable: None
+armed = False
+def strike(*_):
+    if armed:
+        raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, strike)
+db.execute("DELETE FROM t")
+struck = 0
+for n in range(300):
+    try:
+        armed = True
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3) * random.choice([0.1, 1]))
+        if n % 2:
+            db.batch([(INSERT, (f"{n}a",)), (INSERT, (f"{n}b",))])
+        else:
+            with db.transaction() as tx:
+                tx.execute(INSERT, (f"{n}a",))
+                with tx.transaction() as inner:
+                    inner.execute(INSERT, (f"{n}b",))
+        armed = False
+    except KeyboardInterrupt:
+        armed, struck = False, struck + 1
+    tx = inner = None
+db.execute("DELETE FROM t WHERE 0")
+print(struck, flush=True)
+sys.stdin.read()
+"""
+    process = spawn(PRELUDE + code, path)
+    assert int(process.stdout.readline()) > 0
+    assert file_status(path)["holder"] is None
+    assert not rows(path, "SELECT 1 FROM t GROUP BY CAST(v AS INTEGER) HAVING count(*) != 2")

@@ -14,6 +14,8 @@ import zmq
 from onewriter import _lockfile, _posix, _wire
 from onewriter._errors import LimitExceeded, Unavailable, describe
 from onewriter._version import __version__
+from onewriter_broker.appending.store import Log
+from onewriter_broker.copying.names import SIDECARS
 from onewriter_broker.database.store import Database
 from onewriter_broker.ownership import Claims
 from onewriter_broker.port import Port, new_context
@@ -25,7 +27,6 @@ from onewriter_broker.worker import KeptStore, Worker
 MAX_OPEN_FILES = 1024
 
 _TICK = 1.0
-_SIDECARS = ("-wal", "-shm", "-journal")
 
 _log = logging.getLogger("onewriter")
 
@@ -152,7 +153,7 @@ class Server:
             raise Unavailable(f"{path} is outside {self._root}, which is all that this broker owns")
         if base.lower().startswith(".onewriter."):
             raise Unavailable(f"{path} is refused: such names are onewriter's own")
-        for suffix in _SIDECARS:
+        for suffix in SIDECARS:
             if base.endswith(suffix) and os.path.isfile(path.removesuffix(suffix)):
                 raise Unavailable(f"{path} is refused: SQLite keeps that name for its own use")
         return path
@@ -210,9 +211,7 @@ class Server:
 
 def _store_for(kind: int, path: str, settings: Settings, tenancy: Tenancy) -> KeptStore:
     if kind == _wire.OPEN_LOG:
-        from onewriter_broker.appending.store import Log
-
-        return Log(path, settings, tenancy)
+        return Log(path, tenancy)
     return Database(path, settings, tenancy)
 
 

@@ -14,12 +14,17 @@ _lock = threading.Lock()
 _tenants: dict[tuple[int, int], "Tenancy"] = {}
 
 
+class Occupied(Wait):
+    """The file is open as a database."""
+
+
 class Tenancy:
     def __init__(
         self, owned: Callable[[], bool] = lambda: True, wake: Callable[[], None] = lambda: None
     ) -> None:
         """`owned` says whether this broker still has the lock of the file's directory."""
         self.asked = False  # another worker wants the file, so see whether it has moved
+        self.brief = False  # it holds the file for one group at a time
         self._owned = owned
         self._wake = wake
         self._path = ""
@@ -40,7 +45,8 @@ class Tenancy:
             if tenant is not self:
                 tenant.asked = True
                 tenant._wake()
-                raise Wait(f"the same file is open under the name {tenant._path}")
+                kind = Wait if tenant.brief else Occupied
+                raise kind(f"the same file is open under the name {tenant._path}")
             self._path, self._file = path, file
 
     def let_go(self) -> None:

@@ -3,6 +3,7 @@
 Writes go to a broker, which owns the only write connection; reads open the file directly.
 """
 
+from onewriter._appending import append, append_many
 from onewriter._connection import Connection, Pending, connect
 from onewriter._copying import mirror, snapshot
 from onewriter._errors import (
@@ -34,6 +35,8 @@ __all__ = [
     "Unavailable",
     "View",
     "__version__",
+    "append",
+    "append_many",
     "connect",
     "mirror",
     "snapshot",

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from onewriter import _operations, _sql, _wire, _work
+from onewriter import _arguments, _operations, _sql, _wire, _work
 from onewriter._errors import warn_unread
 from onewriter._operations import Results
 from onewriter._readers import Readers, View
@@ -18,8 +18,6 @@ from onewriter._transaction import Holders, Transaction, open_transaction
 
 if TYPE_CHECKING:
     from onewriter._driver import Driver
-
-_MAX_TIMEOUT = 1e9
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -38,18 +36,10 @@ def connect(
     name = os.fsdecode(path)
     if name in ("", ":memory:") or name.startswith("file:") or "\0" in name:
         raise ValueError(f"connect() takes the path of a database file, not {name!r}")
-    if not 0 < timeout <= _MAX_TIMEOUT:
-        raise ValueError(f"timeout must be a finite number of seconds above 0, not {timeout!r}")
-    # Not abspath: it would drop a `..` that follows a symbolic link.
-    name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
-    directory = os.path.dirname(name)
-    if os.path.isdir(name):
-        raise sqlite3.OperationalError(f"unable to open database file: {name} is a directory")
-    if not os.path.isdir(directory):
-        raise sqlite3.OperationalError(
-            f"unable to open database file: there is no directory {directory}"
-        )
-    return Connection(name, float(timeout), autostart, foreign_keys)
+    timeout, name = _arguments.seconds(timeout), _arguments.absolute(name)
+    if problem := _arguments.obstacle(name):
+        raise sqlite3.OperationalError(f"unable to open database file: {problem}")
+    return Connection(name, timeout, autostart, foreign_keys)
 
 
 class Pending:

@@ -94,7 +94,7 @@ class Driver:
             result: _T = stop.value
             return result
         except BaseException as error:
-            if call is not None and error is not call.error:
+            if call is not None and not (call.done and isinstance(error, sqlite3.Error)):
                 self.abandon(call.number, call.transaction)
             raise
 

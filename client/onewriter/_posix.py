@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from contextlib import suppress
 
 
 def try_lock(descriptor: int) -> bool:
@@ -17,18 +18,35 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
+def lock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def unlock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 def is_locked(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    unlock(descriptor)
     return False
 
 
 def open_plain(path: str, flags: int) -> int:
     """Open without following a link or hanging on a pipe that someone left under that name."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+
+
+def has_open(file: os.stat_result) -> bool:
+    """Whether this process has a descriptor of the file."""
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(int(descriptor)), file):
+                return True
+    return False
 
 
 def trusted_users() -> set[int]:

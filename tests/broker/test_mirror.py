@@ -68,7 +68,7 @@ def mode(path):
 
 def test_databases_are_found_by_header_and_only_real_sidecars_are_left_out(home, dest, monkeypatch):
     ordinary = ["a-shm", "notes", "notes-journal", "text.db", "text.db-wal"]
-    write(home, *ordinary, ".onewriter.lock", ".onewriter.appends", ".onewriter.appends-wal")
+    write(home, *ordinary, ".onewriter.lock", ".onewriter.appends-0123456789abcdef")
     sql(home / "idle.jsonl", "PRAGMA journal_mode=PERSIST;" + BANK)
     os.mkfifo(home / "pipe")
     monkeypatch.chdir(home)

@@ -134,10 +134,8 @@ def test_a_write_in_flight_when_its_broker_dies(home, serve, receipts):
     with onewriter.connect(path, autostart=False) as db:
         db.execute(CREATE)
         with onewriter.connect(path, autostart=False) as other:
-            with (
-                pytest.raises(onewriter.Unavailable, match="rolled back"),
-                other.transaction() as tx,
-            ):  # noqa: PT012
+            rolled_back = pytest.raises(onewriter.Unavailable, match="rolled back")
+            with rolled_back, other.transaction() as tx:
                 tx.execute(INSERT, ("open",))
                 pending = db.submit(INSERT, ("in flight",))
                 eventually(lambda: file_status(path)["queued"])

@@ -19,6 +19,12 @@ from onewriter_bench.contenders.interface import (
 from onewriter_bench.meter import Pending
 
 
+@contextmanager
+def serving(directory: Path) -> Iterator[Callable[[], None]]:
+    with running_broker(directory) as broker:
+        yield broker.require_alive
+
+
 class BrokeredSession:
     def __init__(self, db: "onewriter.Connection") -> None:
         self._db = db
@@ -44,10 +50,8 @@ class Brokered(Contender[SqlSession]):
     def inspect(self, directory: Path) -> AbstractContextManager[SqlSession]:
         return Direct().inspect(directory)
 
-    @contextmanager
-    def serve(self, directory: Path) -> Iterator[Callable[[], None]]:
-        with running_broker(directory) as broker:
-            yield broker.require_alive
+    def serve(self, directory: Path) -> AbstractContextManager[Callable[[], None]]:
+        return serving(directory)
 
     @contextmanager
     def connect(self, directory: Path) -> Iterator[SqlSession]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onewriter_bench.workloads.appends import Appends
 from onewriter_bench.workloads.board import Board
 from onewriter_bench.workloads.claims import BatchClaims, InteractiveClaims
 from onewriter_bench.workloads.inserts import Inserts, LoneInserts, PipelinedInserts
@@ -14,4 +15,5 @@ WORKLOADS: tuple[Workload[Any], ...] = (
     InteractiveClaims(),
     Board(),
     LoneInserts(),
+    Appends(),
 )

@@ -7,7 +7,7 @@ from onewriter_broker.copying import names, system
 from onewriter_broker.copying.backoff import patiently
 
 MAGIC = b"SQLite format 3\0"
-_LOG_MAGICS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7")
+LOG_MAGICS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7")
 
 
 def is_database(path: str, header: bytes | None = None) -> bool:
@@ -20,7 +20,7 @@ def is_database(path: str, header: bytes | None = None) -> bool:
 
 
 def is_real_log(path: str) -> bool:
-    return _is_regular(path) and _first_bytes(path).startswith(_LOG_MAGICS)
+    return _is_regular(path) and _first_bytes(path).startswith(LOG_MAGICS)
 
 
 def is_false_log(path: str) -> bool:
@@ -28,7 +28,7 @@ def is_false_log(path: str) -> bool:
     if not path.endswith(names.LOGS) or not _is_regular(path):
         return False
     start = _first_bytes(path)
-    return any(start[:8]) and not start.startswith(_LOG_MAGICS)
+    return any(start[:8]) and not start.startswith(LOG_MAGICS)
 
 
 def is_sidecar(path: str) -> bool:

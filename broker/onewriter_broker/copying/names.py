@@ -6,7 +6,7 @@ import re
 LOGS = ("-wal", "-journal")  # The sidecars that can hold data.
 SIDECARS = (*LOGS, "-shm")
 
-_BROKERS = (".onewriter.lock", ".onewriter.appends")
+_BROKERS = re.compile(r"\.onewriter\.(lock|appends-[0-9a-f]{16}(\.new)?)")
 _PARTIAL = re.compile(r"\.onewriter\.partial-[0-9a-f]{16}")
 
 
@@ -26,4 +26,4 @@ def is_partial(name: str) -> bool:
 
 
 def is_ours(name: str) -> bool:
-    return (without_sidecar_suffix(name) or name) in _BROKERS or is_partial(name)
+    return _BROKERS.fullmatch(name) is not None or is_partial(name)

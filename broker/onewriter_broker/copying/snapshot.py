@@ -15,7 +15,7 @@ def take_snapshot(
 ) -> list[str]:
     """Return the check's warnings. Raises only `OSError` and `sqlite3.Error`."""
     source = os.stat(database)
-    _require_file(database, source)
+    require_file(database, source)
     dest = _resolve_destination(source, dest)
     with standard_errors(database, dest):
         replacing.check_destination(dest, overwrite=overwrite)
@@ -40,13 +40,13 @@ def _resolve_destination(source: os.stat_result, given: str) -> str:
         raise OSError(errno.EINVAL, "that name is SQLite's or onewriter's; choose another", given)
     if os.path.lexists(dest):
         existing = os.stat(dest)
-        _require_file(given, existing)
+        require_file(given, existing)
         if os.path.samestat(source, existing):
             raise OSError(errno.EINVAL, "is the database itself; choose another name", given)
     return dest
 
 
-def _require_file(path: str, status: os.stat_result) -> None:
+def require_file(path: str, status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, "is a directory; name a file", path)
     if not stat.S_ISREG(status.st_mode):

@@ -21,6 +21,23 @@ class Entry(NamedTuple):
     last_write: int  # the highest number among them that is no COMMIT, or 0
 
 
+class Term(NamedTuple):
+    """How long a row is kept, in a form that another broker can take over."""
+
+    lifetime: float
+    keep_until: float  # by the monotonic clock
+    expires: float  # by the wall clock
+
+    @classmethod
+    def until(cls, keep_until: float, now: float, wall: float) -> "Term":
+        return cls(keep_until - now, keep_until, wall + keep_until - now)
+
+    def end(self, now: float, wall: float) -> float:
+        """Either clock can keep a row: one jumps when it is set, and the other at a reboot."""
+        by_monotonic = self.keep_until - now if self.keep_until - now <= self.lifetime else 0.0
+        return now + min(self.lifetime, max(self.expires - wall, by_monotonic))
+
+
 class _Row:
     __slots__ = ("awaited", "expires", "shrank")
 

@@ -37,7 +37,7 @@ def translate(error: BaseException, path: str | None = None) -> sqlite3.Error:
     if isinstance(error, UnicodeDecodeError):
         return sqlite3.OperationalError("Could not decode to UTF-8; CAST the column AS BLOB")
     if isinstance(error, OSError):
-        reason = f"{error.strerror}: {error.filename or path}"
+        reason = f"{error.strerror or error}: {error.filename or path}"
         return with_code(sqlite3.OperationalError(reason), apsw.SQLITE_IOERR)
     if isinstance(error, MemoryError):
         return with_code(sqlite3.OperationalError("out of memory"), apsw.SQLITE_NOMEM)

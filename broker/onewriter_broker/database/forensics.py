@@ -35,15 +35,23 @@ def keep_copy(path: str) -> str:
     """The copy's path. Raises OSError if there can be none."""
     if copy := current_copy(path):
         return copy
-    stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
-    copy = f"{path}{_INFIX}{stamp}"
-    if os.path.lexists(copy):
-        copy += f"x{os.urandom(3).hex()}"
+    copy = stamped(path + _INFIX)
+    copy_bytes(path, copy)
+    return copy
+
+
+def stamped(prefix: str) -> str:
+    """A free name that tells the time."""
+    name = prefix + time.strftime("%Y%m%dT%H%M%S", time.gmtime())
+    return f"{name}x{os.urandom(3).hex()}" if os.path.lexists(name) else name
+
+
+def copy_bytes(path: str, copy: str) -> None:
+    """The file and its WAL as they are, whatever SQLite makes of them."""
     command = [sys.executable, "-I", "-S", __file__, path, copy]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         raise OSError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    return copy
 
 
 def close_case(path: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import apsw
 
 from onewriter_broker.core.store import Wait
+from onewriter_broker.database import forensics
 from onewriter_broker.database.connection import CHECKPOINT_PAGES
 from onewriter_broker.database.errors import suggests_damage
 from onewriter_broker.database.executor import Executor
@@ -66,6 +67,7 @@ class Keeper:
     ) -> None:
         self.health = Health(path)
         self.foreign_at = -_NEVER
+        self.checkpoints = not settings.external_checkpoints
         self._path = path
         self._settings = settings
         self._tenancy = tenancy
@@ -165,9 +167,15 @@ class Keeper:
             self._rest_at = now + _REST_AFTER
             return self._rest_at
 
+    def start_over(self) -> None:
+        """The file was restored, and nothing that was known of it still holds."""
+        self.close()
+        forensics.close_case(self._path)
+        self.health = Health(self._path)
+
     def may_close(self) -> bool:
         """A large WAL is seen through, so that it shrinks once its reader has gone."""
-        return self._settings.external_checkpoints or self._wal_size() < LARGE_WAL
+        return not self.checkpoints or self._wal_size() < LARGE_WAL
 
     def report(self) -> dict[str, Any]:
         opened, health = self._opened, self.health
@@ -175,9 +183,7 @@ class Keeper:
         wal_bytes = signature(self._path + "-wal")[1]
         warnings = list(health.warnings)
         if wal_bytes >= LARGE_WAL and index and index.frames > index.copied:
-            waits_for = (
-                "an outside checkpoint" if self._settings.external_checkpoints else "a reader"
-            )
+            waits_for = "a reader" if self.checkpoints else "an outside checkpoint"
             warnings.append(f"the WAL has grown to {wal_bytes >> 20} MiB, waiting for {waits_for}")
         return {
             "journal": opened and opened.file.ready and ("wal" if opened.file.wal else "rollback"),
@@ -209,7 +215,7 @@ class Keeper:
         with suppress(apsw.Error, sqlite3.Error):
             self._tidy(opened, closing=True)
         give_up = time.monotonic() + _CLOSING_PATIENCE
-        while opened.file.wal_size() and not self._settings.external_checkpoints:
+        while opened.file.wal_size() and self.checkpoints:
             if opened.file.checkpoint(truncate=True) or time.monotonic() > give_up:
                 break
             time.sleep(0.02)
@@ -270,8 +276,7 @@ class Keeper:
     def _tend(self, now: float, idle_for: float) -> float:
         if self._opened is None:
             return _NEVER
-        ours = not self._settings.external_checkpoints
-        due = ours and self._opened.file.checkpoint_due
+        due = self.checkpoints and self._opened.file.checkpoint_due
         resting = idle_for >= _REST_AFTER and now >= self._rest_at
         if (
             due
@@ -299,7 +304,7 @@ class Keeper:
             if self._tidy(opened, closing=False) and opened.ledger:
                 untidy_in = opened.ledger.untidy_in()
         self._rest_at = now + untidy_in
-        if self._settings.external_checkpoints or not opened.file.wal_size():
+        if not self.checkpoints or not opened.file.wal_size():
             return
         if self.health.probing or not self._checkpoint(opened.file, truncate=True):
             self._rest_at = min(self._rest_at, now + _REST_AFTER)

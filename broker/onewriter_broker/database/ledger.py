@@ -19,11 +19,12 @@ from typing import Any
 
 from onewriter import _wire
 from onewriter_broker.core import doubts
-from onewriter_broker.core.receipts import Entry, Retention
+from onewriter_broker.core.receipts import Entry, Retention, Term
 from onewriter_broker.database.connection import Connection
 from onewriter_broker.database.guard import RECEIPTS
 
 FORMAT = 1
+COLUMNS = ["id", "expires", "body"]
 
 _CREATE = f"CREATE TABLE {RECEIPTS}(id PRIMARY KEY, expires, body) WITHOUT ROWID"
 _PUT = f"INSERT OR REPLACE INTO {RECEIPTS} VALUES (?, ?, ?)"
@@ -172,7 +173,7 @@ class Ledger:
             page = self._connection.value(query, (RECEIPTS,))
             if page is not None and page != self.root_page:
                 columns = self._connection.run(f"PRAGMA table_info({RECEIPTS})")
-                if not page or [column[1] for column in columns] != ["id", "expires", "body"]:
+                if not page or [column[1] for column in columns] != COLUMNS:
                     raise sqlite3.NotSupportedError(
                         f"{self._path} has a {RECEIPTS} of its own, and the broker needs that name;"
                         " rename it, or use --no-receipts"
@@ -193,12 +194,9 @@ class Ledger:
         return self._connection.run(_GROUPS) if self._has_table() else []
 
     def _adopt(self, row_id: int, expires: Any, body: Any) -> None:
-        """Either clock can keep a row: one jumps when it is set, and the other at a reboot."""
         lifetime, keep_until, entries = _parse(body)
-        now = self._clock()
-        by_wall = expires - time.time() if isinstance(expires, float) else 0.0
-        by_monotonic = keep_until - now if keep_until - now <= lifetime else 0.0
-        self.retention.add(row_id, entries, now + min(lifetime, max(by_wall, by_monotonic)))
+        term = Term(lifetime, keep_until, expires if isinstance(expires, float) else 0.0)
+        self.retention.add(row_id, entries, term.end(self._clock(), time.time()))
 
     def _delete_spent(self, now: float) -> None:
         self.retention.expire(now)

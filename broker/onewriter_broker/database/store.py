@@ -1,5 +1,7 @@
 """A database as the scheduler sees it: groups that begin, run requests, and commit."""
 
+import logging
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable
@@ -9,7 +11,7 @@ from typing import Any
 import apsw
 
 from onewriter import _wire
-from onewriter._errors import Unavailable
+from onewriter._errors import Quarantined, Unavailable
 from onewriter_broker import filesystems
 from onewriter_broker.core.jobs import Client, Job
 from onewriter_broker.core.receipts import Entry
@@ -19,12 +21,15 @@ from onewriter_broker.database.errors import code_of, suggests_damage, translate
 from onewriter_broker.database.guard import is_rebuild
 from onewriter_broker.database.identity import Verdict
 from onewriter_broker.database.keeper import Keeper, Opened
+from onewriter_broker.database.restoring import Restoration
 from onewriter_broker.settings import Settings
 from onewriter_broker.tenancy import Tenancy
 
 _WAL_WRITE_LOCK = 120  # the byte of the WAL index that a writer locks
 _UNSHARED_AFTER_FOREIGN = 60.0
 _FAILED_BEFORE_COMMITTING = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_BUSY)
+
+_log = logging.getLogger("onewriter")
 
 
 class Database:
@@ -41,6 +46,7 @@ class Database:
         self._clock = clock
         self._keeper = Keeper(path, settings, tenancy, clock)
         self._opened: Opened | None = None  # while a group is open
+        self._refusal: sqlite3.Error = Unavailable(f"{path} is being restored")
         self._damage_hinted = False
         self._unvetted: sqlite3.Error | None = None  # why a new schema couldn't be read
 
@@ -61,6 +67,15 @@ class Database:
                 self.ledger = opened.ledger.name
 
     def begin(self, job: Job) -> None:
+        try:
+            self._begin(job)
+        except sqlite3.DatabaseError as error:
+            damaged = isinstance(error, Quarantined) or type(error) is sqlite3.DatabaseError
+            if not (damaged and _staged_snapshot(job)):
+                raise
+            self.ledger, self._refusal = b"", error  # a group with no connection, for that alone
+
+    def _begin(self, job: Job) -> None:
         keeper = self._keeper
         try:
             opened = keeper.current()
@@ -83,7 +98,11 @@ class Database:
         opened.file.db.set_busy_timeout(BUSY_TIMEOUT_MS)
 
     def run(self, job: Job, first: bool, interruption: Interruption) -> Ran:
-        opened = self._group()
+        if job.options and (staged := _staged_snapshot(job)):
+            return self._restore(job, staged, interruption) if first else Ran.NEEDS_ROOM
+        if (opened := self._opened) is None:
+            job.outcome, job.wrote = _wire.failure(self._refusal), False
+            return Ran.DONE
         if self._keeper.health.damage and not job.ran and not first:
             return Ran.NEEDS_ROOM  # to be refused at the next begin
         ran = opened.requests.run(job, first, interruption)
@@ -100,7 +119,8 @@ class Database:
         return self._group().requests.unseat()
 
     def question(self, client: Client) -> tuple[str, Any] | None:
-        opened = self._group()
+        if (opened := self._opened) is None:
+            return None
         if opened.requests.cookie is None or client.sqlite >= apsw.SQLITE_VERSION_NUMBER:
             return None
         try:
@@ -115,7 +135,8 @@ class Database:
             return None
 
     def commit(self, entries: list[Entry], keep_until: float) -> None:
-        opened = self._group()
+        if (opened := self._opened) is None:
+            return
         try:
             if self._unvetted:
                 raise self._unvetted
@@ -148,7 +169,7 @@ class Database:
             self._end(opened)
 
     def receipts(self) -> Iterable[Entry]:
-        ledger = self._group().ledger
+        ledger = self._opened and self._opened.ledger
         try:
             return list(ledger.entries()) if ledger else []
         except apsw.Error as error:
@@ -211,11 +232,31 @@ class Database:
         job.outcome = _wire.pack((_wire.OK, [(0, None, (), ())]))
         return Ran.DONE
 
+    def _restore(self, job: Job, staged: bytes, interruption: Interruption) -> Ran:
+        """It leaves no receipt, but a ledger of another name, so a resend never repeats it."""
+        try:
+            restoration = Restoration(self._path, staged, interruption)
+            restoration.run(self._keeper, self._opened, self.rollback)
+        except apsw.BusyError:
+            raise Wait(self._foreign_holder()) from None
+        except (apsw.Error, sqlite3.Error, OSError) as error:
+            job.outcome = _wire.failure(translate(error, self._path))
+            return Ran.SPOILED
+        _log.info("%s: restored for %s", self._path, job.client)
+        kept = restoration.kept and os.fsencode(os.path.basename(restoration.kept))
+        job.outcome = _wire.pack((_wire.OK, [(1, None, ("kept",), [(kept,)])]))
+        self.open()
+        return Ran.DONE
+
     def _foreign_holder(self) -> str:
         self._keeper.foreign_at = self._clock()
         holder = filesystems.lock_holder(self._path + "-shm", _WAL_WRITE_LOCK)
         holder = holder or filesystems.lock_holder(self._path, None) or "another program"
         return f"{holder} holds a lock on the file, outside the broker"
+
+
+def _staged_snapshot(job: Job) -> bytes | None:
+    return job.options.get("restore") if job.options and job.op == _wire.WRITE else None
 
 
 def _only_rebuilds(job: Job) -> bool:

@@ -1,0 +1,51 @@
+"""The client's half of a restore: stages a checked copy beside the database for its broker."""
+
+import errno
+import os
+from contextlib import closing
+
+from onewriter import _wire
+from onewriter._driver import Driver
+from onewriter._session import Call
+from onewriter_broker.copying import metadata, pages
+from onewriter_broker.copying.errors import standard_errors
+from onewriter_broker.copying.partial import Partial, remove_abandoned
+from onewriter_broker.copying.progress import Progress
+from onewriter_broker.copying.snapshot import require_file
+from onewriter_broker.database.guard import RECEIPTS
+from onewriter_broker.database.ledger import COLUMNS
+
+
+def restore_snapshot(
+    snapshot: str, database: str, timeout: float, progress: Progress
+) -> tuple[str | None, list[str]]:
+    """Return where the replaced content is kept, if there was any, and the check's warnings."""
+    source, path = os.stat(snapshot), os.path.realpath(database)
+    require_file(snapshot, source)
+    if not source.st_size:
+        raise OSError(errno.EINVAL, "is empty, and so is no snapshot", snapshot)
+    is_new = not os.path.exists(path)
+    if not is_new and os.path.samestat(source, os.stat(path)):
+        raise OSError(errno.EINVAL, "is the database itself", snapshot)
+    remove_abandoned(os.path.dirname(path))
+    with standard_errors(snapshot, database), Partial(path) as staged:
+        pages.copy_pages(snapshot, staged, progress)
+        warnings = pages.verify(snapshot, staged, progress)
+        _drop_receipts(staged.path)
+        staged.sync()
+        if is_new:
+            metadata.keep_access(staged.path, source, adding=0o600)
+        progress("restoring", 0, None)
+        options = {"restore": os.fsencode(os.path.basename(staged.path))}
+        with closing(Driver(path, timeout, autostart=True)) as driver:
+            [[kept]] = driver.call(Call(_wire.WRITE, options=options))[0][3]
+    return kept and os.path.join(os.path.dirname(database), os.fsdecode(kept)), warnings
+
+
+def _drop_receipts(path: str) -> None:
+    """With its old name, the ledger would pass for proof of what came later. Keys stay true."""
+    with closing(pages.connect(path, "mode=rw")) as db:
+        columns = db.execute("SELECT name FROM pragma_table_info(?)", (RECEIPTS,)).fetchall()
+        if [name for (name,) in columns] == COLUMNS:
+            db.execute("PRAGMA journal_mode=OFF; PRAGMA secure_delete=ON").fetchall()
+            db.execute(f"DELETE FROM {RECEIPTS} WHERE id < ''")

@@ -35,6 +35,16 @@ def is_locked(descriptor: int) -> bool:
     return False
 
 
+def is_byte_locked(descriptor: int, offset: int) -> bool:
+    """Whether another process has a lock of SQLite's kind on that byte."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return True
+    fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, offset)
+    return False
+
+
 def open_plain(path: str, flags: int) -> int:
     """Open without following a link or hanging on a pipe that someone left under that name."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)

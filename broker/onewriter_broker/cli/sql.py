@@ -50,20 +50,12 @@ def sql(db: str, text: str | None, as_json: bool, timeout: float) -> None:
     show = _print_json if as_json else _print_tables
     with connection:
         if all(map(_sql.only_reads, statements)):
+            os.stat(db)  # the library reads a missing file as empty; here it may be a typing error
             with connection.read() as view:
-                tables = (view._table(statement) for statement in statements)
-                show(_require_file(db, tables), None)
+                show((view._table(statement) for statement in statements), None)
         else:
             results, summary = connection._script(script)
             show([(result.columns, result.rows) for result in results], summary)
-
-
-def _require_file(db: str, tables: Iterable[Table]) -> Iterable[Table]:
-    """To the library a missing file is an empty database. Here it may be a typing error."""
-    if not os.path.exists(db):
-        tables = [(columns, list(rows)) for columns, rows in tables]
-        click.echo(f"onewriter: {printable(db)} does not exist, and reads as empty", err=True)
-    return tables
 
 
 def _read_input() -> str:

@@ -16,6 +16,7 @@ from onewriter import _reader, _sql
 from onewriter_broker import filesystems
 from onewriter_broker.core.store import Misplaced, Wait
 from onewriter_broker.damage import has_lost_its_pages
+from onewriter_broker.database import stale_readers
 from onewriter_broker.database.connection import CHECKPOINT_PAGES, Connection
 from onewriter_broker.database.identity import Identity, Verdict, signature
 
@@ -55,7 +56,7 @@ class File:
             if not self.connection.value("PRAGMA page_count"):
                 self.apply_layout(layout)
             if filesystems.supports_wal(os.path.dirname(self.path)):
-                self.connection.run("PRAGMA journal_mode=WAL")
+                self._switch_to_wal()
             self._read_mode()
         if not self.wal:
             self.connection.run("PRAGMA synchronous=EXTRA")  # deleting the journal is the commit
@@ -129,6 +130,14 @@ class File:
         self.closed = True
         self.connection.close()
         self.identity.close()
+
+    def _switch_to_wal(self) -> None:
+        try:
+            self.connection.run("PRAGMA journal_mode=WAL")
+        except apsw.BusyError:
+            if not stale_readers.exist(self.path):
+                raise
+            stale_readers.join(self.path, self.connection)
 
     def _read_mode(self) -> None:
         try:

@@ -19,7 +19,7 @@ import apsw
 from onewriter import _posix
 
 _INDEX = struct.Struct("=8xI2xHII8x8s56xI28xI")  # as in SQLite's "WAL-mode File Format"
-_INDEX_HEADERS = 96
+INDEX_HEADERS = 96
 _SAMPLED_PAGES = 8
 
 
@@ -130,7 +130,7 @@ class Identity:
 
     def reset_index(self) -> None:
         """Make whoever comes next rebuild the index from the WAL."""
-        os.pwrite(self._shm, bytes(_INDEX_HEADERS), 0)
+        os.pwrite(self._shm, bytes(INDEX_HEADERS), 0)
 
     def close(self) -> None:
         for descriptor in (self.wal, self._shm):

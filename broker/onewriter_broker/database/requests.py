@@ -85,6 +85,8 @@ class Requests:
         job.client.rowid, job.wrote = rowid, False
         if not self._db.in_transaction:
             return Ran.SPOILED  # error codes don't tell which errors do this
+        if code_of(self.error) == apsw.SQLITE_CORRUPT:
+            return Ran.SPOILED  # SQLite would refuse every later write, and the COMMIT
         unfair = self._executor.interrupted or code_of(self.error) & 0xFF in _SHARED_TROUBLE
         return Ran.NEEDS_ROOM if unfair and ran is Ran.DONE and not first else ran
 

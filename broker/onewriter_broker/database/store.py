@@ -27,7 +27,12 @@ from onewriter_broker.tenancy import Tenancy
 
 _WAL_WRITE_LOCK = 120  # the byte of the WAL index that a writer locks
 _UNSHARED_AFTER_FOREIGN = 60.0
-_FAILED_BEFORE_COMMITTING = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_BUSY)
+_FAILED_BEFORE_COMMITTING = (
+    apsw.SQLITE_FULL,
+    apsw.SQLITE_IOERR_WRITE,
+    apsw.SQLITE_BUSY,
+    apsw.SQLITE_CORRUPT,
+)
 
 _log = logging.getLogger("onewriter")
 

@@ -1,0 +1,195 @@
+"""What a client can't do to the broker or to other clients, by mistake or by size."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgpack
+import pytest
+import zmq
+
+import onewriter
+from onewriter import _discovery, _lockfile, _wire
+from onewriter._channel import exchange
+from tests.support import column, eventually, file_status
+
+CREATE = "CREATE TABLE t(v)"
+INSERT = "INSERT INTO t(v) VALUES (?)"
+NOBODY = 65534
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+
+
+class Peer:
+    """A client that follows the protocol only as far as a test wants."""
+
+    def __init__(self, path):
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.linger, self.socket.rcvtimeo, self.socket.rcvhwm = 0, 60_000, 1
+        self.socket.connect("ipc://" + _discovery.locate(str(path), False, 1e12))
+        details = {"client": os.urandom(8), "process": b"", "program": "peer"}
+        self.send(_wire.HELLO, 1, {**details, "pid": 1, "sqlite": 0, "floor": 1, "rowid": 0})
+        assert self.receive()[0] == _wire.WELCOME
+        self.last = 0
+
+    def send(self, *message):
+        self.socket.send(msgpack.packb(message))
+
+    def request(self, body, op=_wire.WRITE, options=None):
+        self.last += 1
+        request = self.last, op, 0, 1e11, 1, 0, None, options, body
+        self.send(_wire.REQUESTS, 1, self.last - 1, [request])
+
+    def receive(self):
+        return msgpack.unpackb(self.socket.recv())
+
+    def error(self):
+        status, description = msgpack.unpackb(self.receive()[2][0][1])
+        assert status == _wire.FAILED
+        return description[1]
+
+    def close(self):
+        self.socket.close()
+
+
+def step(sql, *values):
+    return msgpack.packb([[sql, [values], None]])
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [b""],
+        [b"\xc1"],
+        [b"\x91" * 5000],
+        [msgpack.packb([99])],
+        [msgpack.packb([_wire.HELLO, 2, {}])],
+        [msgpack.packb([_wire.REQUESTS, 1, 0, [[1, 0, 0, "soon", 1, 0, None, None, b""]]])],
+        [msgpack.packb([_wire.CONFIRM, 1]), b"more"],
+        [msgpack.packb([_wire.STOP, 1, False])],
+        [msgpack.packb([[{}] * 60_000] * 100)],
+    ],
+    ids=lambda frames: frames[0][:4].hex(),
+)
+def test_a_malformed_message_gets_an_error_and_changes_nothing(db, path, frames):
+    with closing(Peer(path)) as peer:
+        peer.socket.send_multipart(frames)
+        assert peer.receive()[0] == _wire.REFUSED
+    assert db.execute(INSERT, (1,)).lastrowid == 1
+
+
+def test_a_malformed_body_fails_its_own_request(db, path):
+    with closing(Peer(path)) as peer:
+        for body in b"\xc1", step(INSERT, [1]), step(INSERT, 2**63), step(INSERT), step("\0"):
+            peer.request(body)
+            assert peer.error()
+        peer.request(step(f"{INSERT}; COMMIT", 1))
+        assert "one statement" in peer.error()
+        peer.request(b"", options={"restore": b"../elsewhere.db"})
+        assert "malformed" in peer.error()
+    assert column(path, "SELECT v FROM t") == []
+
+
+def test_each_limit_is_named_and_leaves_the_connection_usable(home, serve):
+    serve("--max-message", "64K", "--max-result", "64K", "--max-clients", 1, "--max-in-flight", 4)
+    with onewriter.connect(home / "a.db") as db, onewriter.connect(home / "a.db") as second:
+        db.execute(CREATE)
+        with pytest.raises(onewriter.LimitExceeded, match="--max-message"):
+            db.execute(INSERT, (bytes(100_000),))
+        with pytest.raises(onewriter.LimitExceeded, match="--max-result"):
+            db.execute("INSERT INTO t VALUES (1) RETURNING zeroblob(100000)")
+        with pytest.raises(onewriter.LimitExceeded, match="--max-clients"):
+            second.execute(INSERT, (1,))
+        pending = [db.submit(INSERT, (n,)) for n in range(100)]
+        assert [each.result().lastrowid for each in pending] == list(range(1, 101))
+        db.close()
+        eventually(lambda: not file_status(home / "a.db")["clients"])
+        second.execute(INSERT, (1,))
+
+
+def test_a_full_queue_turns_requests_away_and_the_holder_still_finishes(home, serve):
+    serve("--max-queued", "64K")
+    with onewriter.connect(home / "a.db") as db, onewriter.connect(home / "a.db") as other:
+        db.execute(CREATE)
+        with db.transaction() as tx:
+            first, second = (other.submit(INSERT, (bytes(40_000),)) for _ in range(2))
+            with pytest.raises(onewriter.LimitExceeded, match="--max-queued"):
+                second.result()
+            tx.execute(INSERT, (bytes(40_000),))
+        assert first.result().lastrowid == 2
+
+
+def test_a_client_that_never_reads_hurts_only_itself(home, serve):
+    broker, path = serve("--max-result", "2M"), home / "a.db"
+    with onewriter.connect(path) as db:
+        db.execute(CREATE)
+        with closing(Peer(path)) as deaf:
+            for number in range(1000):
+                deaf.request(step("SELECT zeroblob(1000000)"))
+                if number % 10 == 0:
+                    db.execute(INSERT, (number,))
+            eventually(lambda: not file_status(path)["queued"])
+            lines = Path(f"/proc/{broker.pid}/status").read_text().splitlines()
+    [peak_kib] = [int(line.split()[1]) for line in lines if line.startswith("VmHWM")]
+    assert peak_kib < 250_000  # it was asked for a million
+    assert column(path, "SELECT count(*) FROM t") == [100]
+
+
+def test_no_name_leads_the_broker_out_of_its_directory(home, serve, tmp_path):
+    serve()
+    outside = tmp_path / "outside"
+    outside.mkdir()
+    (home / "door").symlink_to(outside)
+    (home / "link.db").symlink_to(outside / "a.db")
+    control = _lockfile.inspect(str(home)).socket()
+    for name in "../outside/a.db", str(outside / "a.db"), "door/a.db", "link.db":
+        for kind in _wire.OPEN, _wire.OPEN_LOG:
+            with pytest.raises(onewriter.Unavailable, match="is outside"):
+                exchange(control, (kind, _wire.PROTOCOL, name.encode()), 60)
+    for suffix in "-wal", "-shm", "-journal":
+        (home / f"x{suffix}.db{suffix}").symlink_to(outside / "sidecar")
+        with onewriter.connect(home / f"x{suffix}.db") as db, suppress(sqlite3.OperationalError):
+            db.execute(CREATE)
+    assert os.listdir(outside) == []
+
+
+def as_nobody(spawn, code, *arguments):
+    prelude = "import os, sys, onewriter, onewriter._driver\n"
+    return spawn(f"{prelude}os.setgid({NOBODY}); os.setuid({NOBODY})\n{code}", *arguments)
+
+
+@pytest.fixture
+def public():
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        os.chmod(directory, 0o1777)
+        yield Path(directory).resolve()
+
+
+@as_root
+def test_another_user_cannot_reach_the_broker(public, serve, spawn):
+    broker = serve(directory=public)
+    with onewriter.connect(public / "a.db") as db:
+        db.batch([CREATE, (INSERT, (1,))])
+    code = """if 1:
+        db = onewriter.connect(sys.argv[1])
+        print(len(db.query("SELECT * FROM t")))
+        try: db.execute("DELETE FROM t")
+        except onewriter.Unavailable as error: print(error)
+    """
+    assert as_nobody(spawn, code, public / "a.db").stdout.read().startswith(f"1\n{public} is owned")
+    assert column(public / "a.db", "SELECT v FROM t") == [1]
+    broker.stop()
+
+
+@as_root
+def test_another_user_cannot_pose_as_the_broker(public, spawn):
+    code = """if 1:
+        lock = onewriter._lockfile.acquire(sys.argv[1])
+        print(flush=True), sys.stdin.read()
+    """
+    as_nobody(spawn, code, public).stdout.readline()
+    with onewriter.connect(public / "a.db") as db:
+        with pytest.raises(onewriter.Unavailable, match="not trusted"):
+            db.execute(CREATE)

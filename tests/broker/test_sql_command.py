@@ -1,0 +1,67 @@
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import onewriter
+from tests.support import cli, column, rows
+
+SCRIPT = "CREATE TABLE t(v); -- a ; here\r\nINSERT INTO t VALUES ('é;日'), (2);\r\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_as_people_save_them(path, encoding):
+    done = cli("sql", path, stdin=SCRIPT.encode(encoding))
+    assert (done.returncode, done.stdout) == (0, "2 rows changed\n")
+    assert column(path, "SELECT v FROM t") == ["é;日", 2]
+
+
+def test_a_dump_from_the_shell_loads_with_its_full_text_index(path):
+    done = cli("sql", path, stdin=Path(__file__).with_name("shell_dump.sql").read_bytes())
+    assert done.returncode == 0, done.stderr
+    with onewriter.connect(path) as db:
+        db.execute("INSERT INTO notes(body) VALUES ('a second needle')")
+        with pytest.raises(sqlite3.OperationalError, match="may not be modified"):
+            db.execute("DELETE FROM sqlite_master")
+    assert column(path, "SELECT rowid FROM search('needle')") == [1, 2]
+    assert rows(path, "SELECT * FROM tags") == [(1, b"\0\xff")]
+
+
+def test_output_for_people_and_for_pipes(db, path):
+    query = "SELECT 'a' || char(27, 10) AS a, NULL AS a, x'00ff' AS b"
+    assert cli("sql", path, query).stdout.splitlines() == [
+        "a        a     b",
+        "-------  ----  -------",
+        r"a\x1b\n  NULL  x'00ff'",
+    ]
+    shown = json.loads(cli("sql", path, query, "--json").stdout)
+    assert shown == [{"a": "a\x1b\n", "a_2": None, "b": {"hex": "00ff"}}]
+    shown = json.loads(cli("sql", path, "INSERT INTO t(v) VALUES (1)", "--json").stdout)
+    assert shown == {"rowcount": 1, "lastrowid": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (b"INSERT INTO t(v) VALUES (1); SELEC 2", "syntax error"),
+        (b"BEGIN; INSERT INTO t(v) VALUES (1);", "cut short"),
+        (b"INSERT INTO t(v) VALUES (1);\nINSERT INTO t(v) VALUES ('\xe9')", "line 2"),
+        (b".tables", "dot commands"),
+        (b" -- nothing", "no SQL"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(db, path, text, complaint):
+    done = cli("sql", path, stdin=text)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert complaint in done.stderr
+    assert column(path, "SELECT v FROM t") == []
+
+
+def test_reading_starts_no_broker_and_a_missing_file_is_an_error(home):
+    assert "No such file" in cli("sql", home / "a.db", "SELECT 1").stderr
+    with closing(sqlite3.connect(home / "a.db")) as plain:
+        plain.execute("CREATE TABLE t(v)")
+    assert cli("sql", home / "a.db", "SELECT * FROM t", "--json").stdout == "[]\n"
+    assert [each.name for each in home.iterdir()] == ["a.db"]

@@ -15,6 +15,13 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+soak: $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check atheris
+	mkdir -p $(VENV)/corpus
+	MSGPACK_PUREPYTHON=1 $(BIN)/python -m tests.faults.decoding $(VENV)/corpus -max_total_time=60
+	$(BIN)/python -m tests.faults.decoding $(VENV)/corpus -max_total_time=60
+	SOAK=1 $(BIN)/python -m pytest -q -rP --timeout 7200 tests/faults
+
 bench: $(VENV)/.product
 	$(BIN)/onewriter bench
 

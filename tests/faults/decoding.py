@@ -1,0 +1,50 @@
+"""What must hold for any bytes that reach the broker. As a program, it is the fuzzer's target."""
+
+import sys
+from contextlib import suppress
+
+
+def feed(data):
+    """The decoder raises only `Malformed`, and what it passes has the shapes that it promises."""
+    from onewriter import _wire
+
+    bodies = [data]
+    with suppress(_wire.Malformed):
+        message = _wire.decode(data)
+        assert _wire.decode(_wire.pack(message))[0] == message[0]
+        for request in message[3] if message[0] == _wire.REQUESTS else ():
+            assert request.number > 0
+            assert abs(request.deadline) < float("inf")
+            bodies.append(request.body)
+    for body in bodies:
+        with suppress(_wire.Malformed):
+            for sql, rows, expect in _wire.decode_steps(body):
+                assert isinstance(sql, str)
+                assert isinstance(expect, int | None)
+                assert all(isinstance(v, int | float | str | bytes | None) for r in rows for v in r)
+
+
+def samples():
+    from onewriter import _wire, _work
+
+    body = _work.body_of("SELECT ?, ?, ?", (1, "a", b"b"))
+    details = {"client": b"c", "process": b"p", "pid": 1, "program": "p", "sqlite": 3}
+    options = {"key": "k", "digest": b"d", "layout": ["PRAGMA page_size=512"]}
+    return [
+        _wire.pack((_wire.HELLO, 1, {**details, "floor": 1, "rowid": 0})),
+        _wire.pack((_wire.REQUESTS, 1, 0, [(1, 0, 0, 1.5, 1, 0, b"ledger", options, body)])),
+        _wire.pack((_wire.OPEN, 1, b"a.db")),
+        body,
+    ]
+
+
+if __name__ == "__main__":
+    import atheris
+
+    with atheris.instrument_imports(include=["onewriter", "msgpack"]):
+        import onewriter._wire  # noqa: F401
+    for number, sample in enumerate(samples()):
+        with open(f"{sys.argv[1]}/{number}", "wb") as seed:
+            seed.write(sample)
+    atheris.Setup(sys.argv, feed)
+    atheris.Fuzz()

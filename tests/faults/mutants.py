@@ -1,0 +1,43 @@
+"""Brokers with one safeguard taken out, to show that each harness can fail.
+
+As a program, it runs the command line with the mutation that its first argument names.
+"""
+
+import sys
+
+from onewriter_broker.core.group import Group
+from onewriter_broker.database import connection
+from onewriter_broker.database.keeper import Keeper
+from onewriter_broker.database.ledger import Ledger
+
+
+def synchronous_normal(patch):
+    patch(connection, "_PRAGMAS", (*connection._PRAGMAS, "synchronous=NORMAL"))
+
+
+def reply_before_commit(patch):
+    commit = Group.commit
+
+    def hasty(group):
+        for job in group.members:
+            group._roster.answer(job, job.outcome)
+        group._roster.flush()
+        commit(group)
+
+    patch(Group, "commit", hasty)
+
+
+def no_receipts(patch):
+    """Unlike `--no-receipts`, this one doesn't admit it."""
+    patch(Ledger, "entries", lambda ledger: [])
+
+
+def no_sync_before_trusting_receipts(patch):
+    patch(Keeper, "_settle", lambda keeper, opened: None)
+
+
+if __name__ == "__main__":
+    from onewriter_broker.cli import main
+
+    globals()[sys.argv.pop(1)](setattr)
+    main()

@@ -1,0 +1,91 @@
+"""What simulated clients do. A program yields the calls that it waits for, or a time to pause."""
+
+import sqlite3
+
+import onewriter
+from onewriter import _operations, _wire, _work
+from onewriter._session import Call
+from tests.faults import model
+from tests.faults.model import APPLIED, OPEN, REFUSED, Outcome
+
+
+class Interrupted(Exception):
+    """Ctrl-C, which leaves the outcome open."""
+
+
+def program(name, random, outcomes, count):
+    numbers = iter(range(10**6))
+
+    def new_tag():
+        tag = f"{name} {next(numbers)}"
+        outcomes[tag] = Outcome(OPEN)
+        return tag
+
+    for _ in range(count):
+        if random.random() < 0.5:
+            yield from _writes([new_tag() for _ in range(random.choice([1, 1, 4]))], random, outcomes)
+        else:
+            yield from _transaction(new_tag(), random, outcomes)
+
+
+def _writes(tags, random, outcomes):
+    calls, flags = [], _wire.PIPELINED if len(tags) > 1 else 0
+    for tag in tags:
+        statements = model.batch(tag, random.choice([0, 0, 9000]))
+        statements += random.choice([[]] * 8 + [[model.FAIL], [model.WRECK]])
+        key = random.choice([None, None, tag])
+        calls.append(_operations.write_call(_work.of_batch(statements), flags, key))
+    try:
+        yield calls
+    except Interrupted:
+        return
+    for tag, call in zip(tags, calls, strict=True):
+        outcomes[tag] = _failure(call.error) if call.error else Outcome(APPLIED, call.results[2][1])
+
+
+def _transaction(tag, random, outcomes):
+    begin = Call(_wire.BEGIN)
+
+    def send(call):
+        yield [call]
+        if call.error:
+            raise call.error
+        return call.results
+
+    def run(sql, parameters=()):
+        body = _work.body_of(sql, parameters)
+        return (yield from send(Call(_wire.STATEMENTS, 0, begin.number, body)))[0]
+
+    try:
+        yield from send(begin)
+        [(count, newest)] = (yield from run(model.READ))[3]
+        yield from run(*model.half(tag, 0))
+        twist = random.choice([None] * 6 + [model.FAIL, model.WRECK, "SELECT random()", 0.05, 3.0])
+        if isinstance(twist, float):
+            yield twist
+        elif twist:
+            yield [Call(_wire.STATEMENTS, 0, begin.number, _work.body_of(twist, ()))]
+        yield from run(model.SET, (count + 1,))
+        rowid = (yield from run(*model.half(tag, 1, count)))[1]
+        if random.random() < 0.15:
+            outcomes[tag] = Outcome(REFUSED)
+            yield from send(Call(_wire.ROLLBACK, 0, begin.number))
+        else:
+            yield from send(Call(_wire.COMMIT, 0, begin.number))
+            outcomes[tag] = Outcome(APPLIED, rowid, newest)
+    except sqlite3.Error as error:
+        outcomes[tag] = _failure(error)
+        if begin.number:
+            try:
+                yield [Call(_wire.ROLLBACK, 0, begin.number)]
+            except Interrupted:
+                return
+    except Interrupted:
+        return
+
+
+def _failure(error):
+    expected = onewriter.Error | sqlite3.IntegrityError | sqlite3.OperationalError
+    model.require(isinstance(error, expected), f"an unexpected error: {error!r}")
+    model.require(not isinstance(error, onewriter.Quarantined), f"quarantined: {error}")
+    return Outcome("unknown" if isinstance(error, onewriter.OutcomeUnknown) else REFUSED)

@@ -1,0 +1,57 @@
+"""Lost, late and repeated messages, Ctrl-C, and brokers that stop or die, against the model."""
+
+from collections import Counter
+
+import pytest
+
+from tests.faults import mutants
+from tests.faults.model import Violation
+from tests.faults.world import Weather, new_world
+
+ROUGH = {"lost": 0.02, "late": 0.02, "repeated": 0.05, "killed": 0.005, "stopped": 0.002}
+
+
+def simulate(parent, seeds, weather):
+    totals = Counter()
+    for seed in seeds:
+        with new_world(parent, seed, weather) as world:
+
+            def maybe_die(name, world=world):
+                if name in ("write", "sync") and world.chance(weather.killed):
+                    world.disk.halted = True
+
+            world.disk.before_call = maybe_die
+            world.run()
+            totals += world.check(power_cut=seed % 2)
+            totals.update(restarts=world.restarts, reruns=world.reruns)
+    return totals
+
+
+def test_with_patient_clients_every_outcome_is_known(tmp_path, scale, first_seed):
+    totals = simulate(tmp_path, range(first_seed, first_seed + scale(40, 2000)), Weather(**ROUGH))
+    assert min(totals[kind] for kind in ("applied", "refused", "restarts", "reruns")) > 0
+    assert totals["unknown"] == totals["open"] == 0
+
+
+def test_with_hasty_clients_no_outcome_is_wrong(tmp_path, scale, first_seed):
+    weather = Weather(**{**ROUGH, "lost": 0.1}, interrupted=0.05, timeout=1.0)
+    totals = simulate(tmp_path, range(first_seed, first_seed + scale(40, 2000)), weather)
+    assert min(totals[kind] for kind in ("applied", "refused", "unknown", "open")) > 0
+
+
+def test_in_calm_weather_shared_commits_abort_no_innocent_transaction(tmp_path, scale, monkeypatch):
+    from onewriter_broker.core.holder import Holder
+
+    reasons, explain = set(), Holder._rolled_back
+    monkeypatch.setattr(Holder, "_rolled_back", lambda *a: reasons.add(a[1][:13]) or explain(*a))
+    assert simulate(tmp_path, range(scale(20, 500)), Weather())["reruns"]
+    assert reasons == {"an earlier st", "it was silent"}
+
+
+@pytest.mark.parametrize(
+    "mutate", [mutants.reply_before_commit, mutants.no_receipts, mutants.synchronous_normal]
+)
+def test_it_catches(tmp_path, monkeypatch, mutate):
+    mutate(monkeypatch.setattr)
+    with pytest.raises(Violation):
+        simulate(tmp_path, range(100), Weather(**ROUGH))

@@ -1,0 +1,252 @@
+"""The client's session and the broker's scheduler and store, under a seeded clock and network."""
+
+import heapq
+import itertools
+import os
+import random
+import tempfile
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import apsw
+
+from onewriter import _wire
+from onewriter._session import Session
+from onewriter_broker.core.scheduler import Scheduler
+from onewriter_broker.core.store import Delivery
+from onewriter_broker.database.store import Database
+from onewriter_broker.settings import Settings
+from onewriter_broker.tenancy import Tenancy
+from tests.faults import model
+from tests.faults.disk import Disk
+from tests.faults.programs import Interrupted, program
+
+_TICK = 0.1
+
+
+@dataclass
+class Weather:
+    """Each is the chance of its event: for a message, for a call, or for a broker's round."""
+
+    lost: float = 0.0
+    late: float = 0.0
+    repeated: float = 0.0
+    interrupted: float = 0.0
+    killed: float = 0.0
+    stopped: float = 0.0
+    timeout: float = 600.0
+
+
+@contextmanager
+def new_world(parent, seed, weather=None, clients=4, count=10):
+    disk = Disk()
+    try:
+        with tempfile.TemporaryDirectory(dir=parent) as directory:
+            world = World(os.path.join(directory, "a.db"), disk, seed, weather or Weather())
+            world.clients = [Client(world, f"c{number}", count) for number in range(clients)]
+            try:
+                yield world
+            except AssertionError as error:
+                error.args = (f"SEED={seed}: {error}",)
+                raise
+            finally:
+                world.broker.die()
+    finally:
+        disk.unregister()
+
+
+class World:
+    def __init__(self, path, disk, seed, weather):
+        self.path, self.disk, self.weather = path, disk, weather
+        self.random = random.Random(seed)
+        self.now, self.outcomes, self.clients = 1.0, {}, []
+        self.restarts = self.reruns = 0
+        self.restarting = True
+        self._events, self._serial = [], itertools.count()
+        with closing(apsw.Connection(path)) as db:
+            db.execute("PRAGMA journal_mode=WAL;" + model.SCHEMA).fetchall()
+        self.broker = Broker(self)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def after(self, delay, action, *arguments):
+        heapq.heappush(self._events, (self.now + delay, next(self._serial), action, arguments))
+
+    def carry(self, message, deliver):
+        packed = _wire.pack(message)
+        for _ in range(1 - self.chance(self.weather.lost) + self.chance(self.weather.repeated)):
+            late = self.chance(self.weather.late)
+            self.after(self.random.uniform(0, 3) if late else 0.0001, deliver, packed)
+
+    def run(self, until=lambda: False):
+        while not (all(client.finished for client in self.clients) or until()):
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            model.require(self.now < 50_000, "no progress")
+            action(*arguments)
+
+    def restart(self):
+        self.restarts += 1
+        self.broker = Broker(self)
+
+    def check(self, *, power_cut):
+        """End the broker as `kill -9` would, and compare the file with what clients were told."""
+        self.disk.before_call = lambda name: None
+        self.broker.die()
+        if power_cut:
+            self.disk.cut_power(self.path, self.random)
+        with closing(apsw.Connection(self.path)) as db:
+            return model.check(self.outcomes, lambda sql: db.execute(sql).fetchall())
+
+
+class Broker:
+    """Its own port, too."""
+
+    def __init__(self, world):
+        self.alive, self.links = True, {}
+        self._world, self._wake = world, float("inf")
+        self._tenancy, settings = Tenancy(), Settings(hold_timeout=2.0)
+
+        def clock():
+            return world.now
+
+        self._store = Database(world.path, settings, self._tenancy, clock)
+        self._store.open()
+        self._scheduler = Scheduler(
+            world.path, self._store, self, settings, clock, world.random.uniform
+        )
+
+    def send(self, peer, message):
+        client = self.links[peer]
+        if client.peer != peer:
+            return Delivery.GONE
+        if not self._world.disk.halted:
+            self._world.carry(message, lambda packed: client.receive(peer, packed))
+        return Delivery.SENT
+
+    def is_running(self, peer):
+        return True
+
+    def poll(self):
+        pass
+
+    def receive(self, peer, packed):
+        if self.alive:
+            self._scheduler.receive(peer, _wire.decode(packed))
+            self._wake_in(0)
+
+    def die(self):
+        if not self.alive:
+            return
+        self.alive, world = False, self._world
+        world.reruns += self._scheduler.group.totals.reruns
+        world.disk.halted = True
+        keeper = self._store._keeper
+        keeper.health.cancel()
+        if keeper._opened:
+            keeper._opened.file.close()
+        self._tenancy.let_go()
+        world.disk.halted = False
+        for peer, client in self.links.items():
+            world.after(world.random.uniform(0, 0.002), client.hang_up, peer)
+        if world.restarting:
+            world.after(world.random.uniform(0, 0.3), world.restart)
+
+    def _wake_in(self, delay):
+        world = self._world
+        at = world.now + max(delay, 0) + world.random.uniform(0.00001, 0.0004)
+        if at < self._wake:
+            self._wake = at
+            world.after(at - world.now, self._advance, at)
+
+    def _advance(self, at):
+        world, scheduler = self._world, self._scheduler
+        if not self.alive or at != self._wake:
+            return
+        self._wake = float("inf")
+        if world.chance(world.weather.stopped):
+            scheduler.leave()
+        wake = scheduler.advance()
+        if not scheduler.group.open:
+            wake = min(wake, self._store.tend(world.now - scheduler.last_active))
+        if scheduler.finished:
+            self._store.close()
+            scheduler.say_goodbye()
+        if scheduler.finished or world.disk.halted or world.chance(world.weather.killed):
+            self.die()
+        else:
+            self._wake_in(wake - world.now)
+
+
+class Client:
+    """Stands where the driver does."""
+
+    def __init__(self, world, name, count):
+        self.finished, self.peer = False, None
+        self._world, self._broker, self._calls = world, None, None
+        identity = {"client": name.encode(), "process": name.encode(), "program": name}
+        self._session = Session(world.path, {**identity, "pid": 1, "sqlite": 10**9}, None)
+        self._program = program(name, world.random, world.outcomes, count)
+        self._links = (f"{name}/{number}".encode() for number in itertools.count())
+        world.after(0, self._resume)
+        world.after(0, self._tick)
+
+    def receive(self, peer, packed):
+        if peer == self.peer:
+            self._session.receive(_wire.unpack(packed), self._world.now)
+            self._serve()
+
+    def hang_up(self, peer):
+        if peer == self.peer:
+            self._session.link_down()
+            self._serve()
+
+    def _tick(self):
+        world = self._world
+        if self.peer is None and world.broker.alive:
+            self.peer, self._broker = next(self._links), world.broker
+            self._broker.links[self.peer] = self
+            self._session.link_up(world.now)
+        self._serve()
+        world.after(_TICK, self._tick)
+
+    def _serve(self):
+        world, session, broker, peer = self._world, self._session, self._broker, self.peer
+        session.tick(world.now)
+        if not session.linked:
+            self.peer = None
+        for message in session.flush(world.now):
+            self._send(broker, peer, message)
+        if self._calls and all(call.done for call in self._calls):
+            self._calls = None
+            world.after(world.random.uniform(0, 0.0003), self._resume)
+
+    def _send(self, broker, peer, message):
+        self._world.carry(message, lambda packed: broker.receive(peer, packed))
+
+    def _resume(self, error=None):
+        world, session = self._world, self._session
+        try:
+            wanted = self._program.throw(error) if error else next(self._program)
+        except StopIteration:
+            self.finished = True
+            return
+        if isinstance(wanted, float):
+            world.after(wanted, self._resume)
+            return
+        self._calls, timeout = wanted, world.weather.timeout
+        if message := session.add_alone(wanted[0], 1, world.now, timeout):
+            self._send(self._broker, self.peer, message)
+        for call in wanted[1:] if message else wanted:
+            session.add(call, 1, world.now + timeout)
+        if world.chance(world.weather.interrupted):
+            world.after(world.random.uniform(0, 0.002), self._interrupt, wanted)
+        self._serve()
+
+    def _interrupt(self, calls):
+        if calls is self._calls:
+            self._calls = None
+            for number in filter(None, [n for c in calls for n in (c.number, c.transaction)]):
+                self._session.abandon(number)
+            self._resume(Interrupted())
+            self._serve()

@@ -4,6 +4,7 @@ As a program, it runs the command line with the mutation that its first argument
 """
 
 import sys
+import time
 
 from onewriter_broker.core.group import Group
 from onewriter_broker.database import connection
@@ -22,6 +23,7 @@ def reply_before_commit(patch):
         for job in group.members:
             group._roster.answer(job, job.outcome)
         group._roster.flush()
+        time.sleep(0.003)  # as long as a slow disk would take
         commit(group)
 
     patch(Group, "commit", hasty)

@@ -23,7 +23,9 @@ def program(name, random, outcomes, count):
 
     for _ in range(count):
         if random.random() < 0.5:
-            yield from _writes([new_tag() for _ in range(random.choice([1, 1, 4]))], random, outcomes)
+            yield from _writes(
+                [new_tag() for _ in range(random.choice([1, 1, 4]))], random, outcomes
+            )
         else:
             yield from _transaction(new_tag(), random, outcomes)
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from onewriter_broker.core.holder import Holder
 from tests.faults import mutants
 from tests.faults.model import Violation
 from tests.faults.world import Weather, new_world
@@ -40,8 +41,6 @@ def test_with_hasty_clients_no_outcome_is_wrong(tmp_path, scale, first_seed):
 
 
 def test_in_calm_weather_shared_commits_abort_no_innocent_transaction(tmp_path, scale, monkeypatch):
-    from onewriter_broker.core.holder import Holder
-
     reasons, explain = set(), Holder._rolled_back
     monkeypatch.setattr(Holder, "_rolled_back", lambda *a: reasons.add(a[1][:13]) or explain(*a))
     assert simulate(tmp_path, range(scale(20, 500)), Weather())["reruns"]

@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 import apsw
@@ -144,6 +144,8 @@ class Broker:
         keeper = self._store._keeper
         keeper.health.cancel()
         if keeper._opened:
+            with suppress(apsw.Error):  # its rollback can't read
+                keeper._opened.file.connection.close()
             keeper._opened.file.close()
         self._tenancy.let_go()
         world.disk.halted = False

@@ -74,7 +74,8 @@ def test_an_applications_collation_and_a_stale_full_text_index_are_no_damage(pat
         db = sqlite3.connect(sys.argv[1])
         db.create_collation("own", lambda a, b: (a < b) - (a > b))
         db.executescript('''
-            CREATE TABLE t(v); CREATE TABLE u(v COLLATE own UNIQUE); INSERT INTO u VALUES ('a'), ('b');
+            CREATE TABLE t(v);
+            CREATE TABLE u(v COLLATE own UNIQUE); INSERT INTO u VALUES ('a'), ('b');
             CREATE VIRTUAL TABLE f USING fts5(v); INSERT INTO f VALUES ('one two');
             UPDATE f_content SET c0 = 'three';''')
     """

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from onewriter import _arguments, _operations, _sql, _wire, _work
 from onewriter._errors import warn_unread
 from onewriter._operations import Results
-from onewriter._readers import Readers, View
+from onewriter._readers import Querying, Readers, View
 from onewriter._session import Call
 from onewriter._statements import Parameters, Result
 from onewriter._transaction import Holders, Transaction, open_transaction
@@ -65,7 +65,7 @@ class Pending:
         return _operations.merged(call.results)
 
 
-class Connection:
+class Connection(Querying):
     """Made by `connect`. Safe to share between threads, and to go on using after a fork."""
 
     def __init__(self, path: str, timeout: float, autostart: bool, foreign_keys: bool) -> None:
@@ -74,6 +74,7 @@ class Connection:
         self._autostart = autostart
         self._flags = _wire.FOREIGN_KEYS if foreign_keys else 0
         self._readers = Readers(path, timeout)
+        self._idle = self._readers.idle
         self._driver: Driver | None = None
         self._holders: Holders = {}
         self._layout: tuple[str, ...] = ()
@@ -121,12 +122,6 @@ class Connection:
         """Hold the writer for a `with` block. Inside another, this nests as a savepoint."""
         layout, self._layout = self._layout, ()
         return Transaction(self._driver or self._start(), self._flags, self._holders, layout)
-
-    def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
-        """Read from the file itself. This sees every write that has returned, in any process."""
-        if self._holders:
-            self._require_no_transaction()
-        return self._readers.query(sql, parameters)
 
     def read(self) -> View:
         """One snapshot for a `with` block: for several queries, or a streamed one."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import NamedTuple
 
-LOOK_EVERY = 0.0005
+LOOK_EVERY = 0.002
 """A reader in a tight loop looks at the path this often. A broker waits longer than this before it
 writes to a file that it has just opened, so every write that has returned is still seen."""
 

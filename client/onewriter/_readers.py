@@ -2,7 +2,9 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -25,29 +27,6 @@ class Readers:
         self._timeout = timeout
         self.idle: list[Reader] = []
         self.closed = False
-
-    def query(self, sql: str, parameters: Parameters) -> list[sqlite3.Row]:
-        if type(parameters) is not tuple or type(sql) is not str or sql not in _known_reads:
-            parameters = _checked(sql, parameters)
-        try:
-            reader = self.idle.pop()
-        except IndexError:
-            pass
-        else:
-            with reader.lock:
-                try:
-                    if monotonic() < reader.look_at or reader.is_current():
-                        rows = reader.cursor.execute(sql, parameters).fetchall()
-                        self.idle.append(reader)
-                        return rows
-                except sqlite3.Error:
-                    pass  # a fresh connection cures some errors, and explains the others
-                except BaseException:
-                    reader.close()  # a half-read cursor would pin its snapshot
-                    raise
-            reader.close()
-        with View(self) as view:
-            return view.query(sql, parameters)
 
     def take(self) -> Reader:
         """A reader with a snapshot taken."""
@@ -77,9 +56,9 @@ class Readers:
 
     def close(self) -> None:
         self.closed = True
-        idle, self.idle = self.idle, []
-        for reader in idle:
-            reader.close()
+        with suppress(IndexError):
+            while True:
+                self.idle.pop().close()
 
     def _open(self, *, immutable: bool = False) -> Reader:
         reader = None
@@ -97,6 +76,43 @@ class Readers:
                     return self._open(immutable=True)
             error.args = (f"{error} ({self._path})",)
             raise
+
+
+class Querying:
+    """Gives a connection its `query`. That is one function, since a call costs 3% of a lookup."""
+
+    _readers: Readers
+    _idle: list[Reader]
+    _holders: Sized
+
+    def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        """Read from the file itself. This sees every write that has returned, in any process."""
+        if self._holders:
+            self._require_no_transaction()
+        if type(parameters) is not tuple or type(sql) is not str or sql not in _known_reads:
+            parameters = _checked(sql, parameters)
+        try:
+            reader = self._idle.pop()
+        except IndexError:
+            pass
+        else:
+            with reader.lock:
+                try:
+                    if monotonic() < reader.look_at or reader.is_current():
+                        rows = reader.cursor.execute(sql, parameters).fetchall()
+                        self._idle.append(reader)
+                        return rows
+                except sqlite3.Error:
+                    pass  # a fresh connection cures some errors, and explains the others
+                except BaseException:
+                    reader.close()  # a half-read cursor would pin its snapshot
+                    raise
+            reader.close()
+        with View(self._readers) as view:
+            return view.query(sql, parameters)
+
+    @abstractmethod
+    def _require_no_transaction(self) -> None: ...
 
 
 def _needs_recovery(path: str, error: sqlite3.Error) -> bool:

@@ -6,7 +6,7 @@ from onewriter_bench.contenders.interface import SqlSession
 from onewriter_bench.meter import Ack, Pending
 from onewriter_bench.workloads.interface import Part, Workload
 
-PIPELINE_DEPTH = 256
+PIPELINE_DEPTH = 64
 
 _INSERT = "INSERT INTO events(client, sequence, body) VALUES (?, ?, ?)"
 _BODY = '{"kind": "tool_call", "tool": "search", "status": "ok", "tokens": 1234}'

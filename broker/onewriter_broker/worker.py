@@ -87,6 +87,8 @@ class Worker:
         try:
             try:
                 self._store.open()
+                if self._store.crashed:
+                    self._scheduler.resumption.after_crash(time.monotonic())
                 self._serve()
             except Misplaced:
                 _log.warning("%s: it is no longer in this broker's directory", self.path)

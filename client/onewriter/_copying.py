@@ -80,7 +80,7 @@ def _ask(request: str) -> tuple[bytes, str]:
 
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     pipe = subprocess.PIPE
-    command = [sys.executable, "-c", _CHILD, home]
+    command = [os.environ.get("ONEWRITER_PYTHON") or sys.executable, "-c", _CHILD, home]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
         try:
             answer, errors = child.communicate(request.encode())

@@ -40,7 +40,7 @@ def locate(path: str, autostart: bool, deadline: float, opener: int = _wire.OPEN
     if held is None:
         if not autostart:
             raise NoBroker(f"no broker owns {directory}; start one with `onewriter serve`")
-        _start(directory, deadline)
+        start(directory, deadline)
         held = _lockfile.find(directory, path)
     if held is None:
         raise NotYet(f"no broker owns {directory}")
@@ -55,7 +55,7 @@ def locate(path: str, autostart: bool, deadline: float, opener: int = _wire.OPEN
     return os.path.join(os.path.dirname(control), socket)
 
 
-def _start(directory: str, deadline: float) -> None:
+def start(directory: str, deadline: float) -> None:
     """Take the lock and pass it to a new broker, so that of many clients only one starts any."""
     try:
         with _handing_over:
@@ -84,7 +84,14 @@ def _start(directory: str, deadline: float) -> None:
 def _spawn(directory: str, lock: int) -> "subprocess.Popen[bytes]":
     packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, packages, directory, str(lock)],
+        [
+            os.environ.get("ONEWRITER_PYTHON") or sys.executable,
+            "-c",
+            _BOOTSTRAP,
+            packages,
+            directory,
+            str(lock),
+        ],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,

@@ -17,7 +17,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic, sleep
 from typing import TypeVar
 
@@ -71,6 +70,10 @@ class Driver:
     def usable(self) -> bool:
         return not self._closed
 
+    @property
+    def link(self) -> int:
+        return self._session.link
+
     def __del__(self) -> None:
         if hasattr(self, "_closed") and not sys.is_finalizing() and (error := self.close()):
             warn_unread(error)
@@ -108,6 +111,23 @@ class Driver:
         if call.error:
             raise call.error
         return call.results
+
+    def converse(self, call: Call, evaluate: Callable[[bytes], bytes]) -> None:
+        """Wait for a call that may call back. Only one thread may be using the driver."""
+        try:
+            self._complete(call)
+            while not call.done and call.asked:
+                (serial, question), call.asked = call.asked, None
+                self.notify((_wire.RETURN, serial, evaluate(question)))
+                self._wait(lambda: call.done or bool(call.asked))
+        except BaseException:
+            self.abandon(call.number, call.transaction)
+            raise
+
+    def notify(self, message: _wire.Message) -> None:
+        with self._mutex:
+            self._session.notify(message)
+            self._serve(monotonic())
 
     def submit(self, call: Call) -> None:
         """Send without waiting, unless too much is in flight already."""
@@ -186,7 +206,7 @@ class Driver:
                         session.receive(reply, now)
                         if call.done and session.linked:
                             return
-        self._wait(partial(getattr, call, "done"), None if call.number else call)
+        self._wait(lambda: call.done or bool(call.asked), None if call.number else call)
 
     def _hang_up(self) -> None:
         if self._channel:

@@ -5,14 +5,14 @@ import os
 from contextlib import suppress
 
 
-def try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     """Take the lock that makes its holder a directory's owner.
 
     `flock` belongs to the open file, not the process: a client can take it and hand it to the
     broker that it starts, and closing another descriptor of the file doesn't drop it.
     """
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -27,9 +27,7 @@ def unlock(descriptor: int) -> None:
 
 
 def is_locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(descriptor, shared=True):
         return True
     unlock(descriptor)
     return False

@@ -61,7 +61,7 @@ class Reader:
         if self.files.database:
             uri = Path(self.real).as_uri() + ("?mode=ro&immutable=1" if immutable else "?mode=ro")
         with _opening:
-            self.connection = sqlite3.connect(
+            self.connection = sqlite3.Connection(  # `connect` may be the drop-in's
                 uri, min(timeout, 2e6), isolation_level=None, check_same_thread=False, uri=True
             )
             self.connection.row_factory = sqlite3.Row

@@ -27,6 +27,7 @@ class Call:
     """One request and, once `done`, its results or its error."""
 
     __slots__ = (
+        "asked",
         "body",
         "deadline",
         "done",
@@ -59,6 +60,7 @@ class Call:
         self.deadline = 0.0
         self.link = 0  # the first link on which it may have been applied; 0 for none
         self.ledger = b""
+        self.asked: _wire.Message | None = None  # the broker waits for one of our functions
         self.done = False
         self.error: sqlite3.Error | None = None
         self.results: tuple[Any, ...] = ()
@@ -97,6 +99,11 @@ class Session:
     @property
     def floor(self) -> int:
         return next(iter(self.pending), self._last + 1)
+
+    @property
+    def link(self) -> int:
+        """The present link's number, or 0 between links."""
+        return self._link if self._welcomed else 0
 
     @property
     def in_flight(self) -> bool:
@@ -168,12 +175,14 @@ class Session:
         """Stop awaiting a request, and ask the broker to drop it, or the transaction it began."""
         if call := self.pending.pop(number, None):
             self._bytes -= len(call.body)
+        self.notify((_wire.CANCEL, number))
+
+    def notify(self, message: _wire.Message) -> None:
         if self._welcomed:
-            self._notices.append((_wire.CANCEL, number))
+            self._notices.append(message)
 
     def confirm(self) -> None:
-        if self._welcomed:
-            self._notices.append((_wire.CONFIRM, self.floor))
+        self.notify((_wire.CONFIRM, self.floor))
 
     def fail_unsent(self, error: sqlite3.Error) -> None:
         """No broker is to be had for now. Requests in doubt go on waiting for one."""
@@ -217,6 +226,8 @@ class Session:
             self._sent = min(self._sent, message[1])
         elif kind == _wire.QUESTION:
             self._notices.append((_wire.ANSWER, message[1], self._answer(*message[2:4])))
+        elif kind == _wire.CALL and message[1] in self.pending:
+            self.pending[message[1]].asked = message[2:4]
         elif kind == _wire.GOODBYE:
             self._take_replies(message[1])
             for call in self.pending.values():
@@ -324,6 +335,7 @@ class Session:
                 self._bytes -= len(call.body)
                 call.body = b""
             else:
+                call.results = value[4:]
                 self._finish(call, rebuild(value, self.path))
 
     def _expire(self, now: float) -> None:

@@ -3,6 +3,7 @@
 This is no parser: whether a statement is valid is for SQLite to say.
 """
 
+import itertools
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -67,6 +68,14 @@ def tokens(sql: str) -> Iterator[str]:
     return (match[1] for match in _TOKEN.finditer(sql) if match[1])
 
 
+def placed_tokens(sql: str) -> Iterator[tuple[int, str]]:
+    return ((match.start(), match[1]) for match in _TOKEN.finditer(sql) if match[1])
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
 def unquote(token: str) -> str:
     return token[1:-1] if token[:1] in "'\"`[" else token
 
@@ -123,6 +132,12 @@ def pragma(sql: str) -> Pragma | None:
     if not rest:
         return None
     return Pragma(rest[0].lower(), "".join(rest[2:]).removesuffix(")") if rest[1:] else None)
+
+
+def pragma_schema(sql: str) -> str:
+    """The database that a pragma names, or ""."""
+    head = list(itertools.islice(tokens(sql), 3))
+    return unquote(head[1]).lower() if head[2:] == ["."] else ""
 
 
 def only_reads(sql: str) -> bool:

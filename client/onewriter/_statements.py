@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from onewriter import _sql
 
 Parameters = Sequence[Any] | Mapping[str, Any]
 
-_LONGEST_CACHED = 20_000
+LONGEST_CACHED = 20_000
 
 
 class Statement(NamedTuple):
@@ -56,21 +57,24 @@ class Result:
 
 
 @lru_cache(maxsize=256)
+def describing(columns: tuple[str, ...]) -> str:
+    """A statement that gives a cursor these columns, and no rows."""
+    names = ", ".join(f"NULL AS {_sql.quoted(name)}" for name in columns)
+    return f"SELECT {names} WHERE 0" if columns else ""
+
+
+@lru_cache(maxsize=256)
 def _cursor_describing(columns: tuple[str, ...]) -> sqlite3.Cursor:
     """`sqlite3.Row` takes its names from a real cursor, which may be a closed one."""
-    names = ", ".join('NULL AS "{}"'.format(name.replace('"', '""')) for name in columns)
-    connection = sqlite3.connect(":memory:")
-    try:
-        return connection.execute(f"SELECT {names} WHERE 0")
-    finally:
-        connection.close()
+    with closing(sqlite3.Connection(":memory:")) as connection:
+        return connection.execute(describing(columns))
 
 
 def slots_of(sql: str) -> tuple[str | None, ...]:
     """The names of the parameters of `sql`, which must be one statement."""
     if type(sql) is not str:
         require_text(sql)
-    return _cached_slots(sql) if len(sql) <= _LONGEST_CACHED else _slots(sql)
+    return _cached_slots(sql) if len(sql) <= LONGEST_CACHED else _slots(sql)
 
 
 def _slots(sql: str) -> tuple[str | None, ...]:

@@ -17,17 +17,27 @@ from onewriter._errors import describe
 PROTOCOL = 1
 
 # Client to broker, on a database's socket.
-HELLO, REQUESTS, POKE, CONFIRM, CANCEL, ANSWER = 1, 2, 3, 4, 5, 6
+HELLO, REQUESTS, POKE, CONFIRM, CANCEL, ANSWER, RETURN = range(1, 8)
 # Client to broker, on the control socket.
 OPEN, STATUS, STOP, OPEN_LOG = 16, 17, 18, 19
 # Broker to client.
-WELCOME, REPLIES, WANT, QUESTION, GOODBYE, REFUSED, PROBE, DONE = 32, 33, 34, 35, 36, 37, 38, 39
+WELCOME, REPLIES, WANT, QUESTION, GOODBYE, REFUSED, PROBE, DONE, CALL = range(32, 41)
 
 # What a request asks for. Those from STATEMENTS on belong to an open transaction.
 WRITE, BEGIN, STATEMENTS, SAVEPOINT, RELEASE, ROLLBACK_TO, COMMIT, ROLLBACK = range(8)
 
 # A request's flags.
-FOREIGN_KEYS, PIPELINED, SCRIPT = 1, 2, 4
+FOREIGN_KEYS, PIPELINED, SCRIPT, DROP_IN = 1, 2, 4, 8
+
+SWITCHES = {
+    "case_sensitive_like": False,
+    "ignore_check_constraints": False,
+    "legacy_alter_table": False,
+    "recursive_triggers": False,
+    "reverse_unordered_selects": False,
+    "trusted_schema": True,
+}
+"""The pragmas that a request can flip for itself, and their values when it doesn't."""
 
 # The first element of an outcome.
 OK, FAILED = 0, 1
@@ -100,6 +110,7 @@ _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     CONFIRM: (int,),
     CANCEL: (int,),
     ANSWER: (int, (str, _NONE)),
+    RETURN: (int, bytes),
     OPEN: (int, bytes),
     OPEN_LOG: (int, bytes),
     STATUS: (int,),
@@ -121,6 +132,15 @@ _OPTIONS = {
     "result": bytes,
     "depth": int,
     "restore": bytes,
+    "alone": bool,
+    "blob": tuple,
+    "checkpoint": str,
+    "counters": tuple,
+    "functions": bytes,
+    "keep": bool,
+    "patience": float,
+    "pragmas": tuple,
+    "ticket": float,
 }
 _VALUES = frozenset((int, float, str, bytes, _NONE))
 
@@ -169,6 +189,16 @@ def decode_steps(body: bytes) -> tuple[Step, ...]:
             if type(row) is not tuple or not _VALUES.issuperset(map(type, row)):
                 raise Malformed("a parameter is nil, an integer, a float, text or bytes")
     return steps
+
+
+def decode_values(packed: bytes) -> tuple[tuple[Any, ...], ...]:
+    """An array of arrays of SQL values and booleans: a list of functions, or what one returned."""
+    rows = _unpack_bounded(packed)
+    if type(rows) is not tuple or not all(
+        type(row) is tuple and set(map(type, row)) <= {bool, *_VALUES} for row in rows
+    ):
+        raise Malformed("an array of arrays of values was expected")
+    return rows
 
 
 def _request(fields: Any) -> Request:

@@ -128,7 +128,7 @@ class Broker:
         return True
 
     def poll(self):
-        pass
+        return False
 
     def receive(self, peer, packed):
         if self.alive:

@@ -15,7 +15,7 @@ import click
 from onewriter._version import __version__
 from onewriter_broker.printable import printable
 
-_COMMANDS = ("serve", "stop", "status", "sql", "append", "snapshot", "restore", "mirror")
+_COMMANDS = ("serve", "run", "stop", "status", "sql", "append", "snapshot", "restore", "mirror")
 _PLUGINS = "onewriter.commands"
 
 

@@ -12,8 +12,6 @@ from onewriter_broker.copying.errors import standard_errors
 from onewriter_broker.copying.partial import Partial, remove_abandoned
 from onewriter_broker.copying.progress import Progress
 from onewriter_broker.copying.snapshot import require_file
-from onewriter_broker.database.guard import RECEIPTS
-from onewriter_broker.database.ledger import COLUMNS
 
 
 def restore_snapshot(
@@ -31,8 +29,6 @@ def restore_snapshot(
     with standard_errors(snapshot, database), Partial(path) as staged:
         pages.copy_pages(snapshot, staged, progress)
         warnings = pages.verify(snapshot, staged, progress)
-        _drop_receipts(staged.path)
-        staged.sync()
         if is_new:
             metadata.keep_access(staged.path, source, adding=0o600)
         progress("restoring", 0, None)
@@ -40,12 +36,3 @@ def restore_snapshot(
         with closing(Driver(path, timeout, autostart=True)) as driver:
             [[kept]] = driver.call(Call(_wire.WRITE, options=options))[0][3]
     return kept and os.path.join(os.path.dirname(database), os.fsdecode(kept)), warnings
-
-
-def _drop_receipts(path: str) -> None:
-    """With its old name, the ledger would pass for proof of what came later. Keys stay true."""
-    with closing(pages.connect(path, "mode=rw")) as db:
-        columns = db.execute("SELECT name FROM pragma_table_info(?)", (RECEIPTS,)).fetchall()
-        if [name for (name,) in columns] == COLUMNS:
-            db.execute("PRAGMA journal_mode=OFF; PRAGMA secure_delete=ON").fetchall()
-            db.execute(f"DELETE FROM {RECEIPTS} WHERE id < ''")

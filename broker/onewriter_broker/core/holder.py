@@ -80,7 +80,8 @@ class Holder:
     def rerun(self, job: Job) -> None:
         """Run a whole transaction again, for its COMMIT or ROLLBACK that was undone as a member."""
         assert job.state is not None
-        if self._replay(job.state) and self._run(job, not self._group.members) is Ran.DONE:
+        first = not self._group.members
+        if self._replay(job.state) and self._run(job, first) is Ran.DONE and job.ends_transaction:
             job.wrote = job.state.wrote and job.op == _wire.COMMIT and job.succeeded
             self._group.add(job)
         else:
@@ -185,7 +186,7 @@ class Holder:
         elif ran is not Ran.DONE:
             self._roster.answer(job, job.outcome)
             self.abort("an earlier statement ended it")
-        elif job.op in (_wire.COMMIT, _wire.ROLLBACK):
+        elif job.op >= _wire.COMMIT and job.ends_transaction:
             job.state, job.rowid = state, state.first.rowid
             job.wrote = (state.wrote or job.wrote) and job.op == _wire.COMMIT and job.succeeded
             state.wrote = job.wrote

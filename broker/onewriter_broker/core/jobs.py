@@ -1,6 +1,7 @@
 """What the scheduler keeps of a client, a request and an interactive transaction."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from onewriter import _sql, _wire
@@ -37,7 +38,9 @@ class Job:
 
     __slots__ = (
         "alone",
+        "arrived",
         "body",
+        "call_back",
         "cancelled",
         "client",
         "deadline",
@@ -78,11 +81,23 @@ class Job:
         self.late = False  # it came after the broker began to leave
         self.cancelled = False
         self.rowid = 0  # the client's, before it ran
+        self.arrived = 0.0
+        self.call_back: Callable[[bytes], bytes] | None = None  # while it runs
         self.state: Transaction | None = None
 
     @property
     def succeeded(self) -> bool:
         return self.outcome[1] == _wire.OK
+
+    def option(self, name: str) -> Any:
+        return self.options.get(name) if self.options else None
+
+    @property
+    def ends_transaction(self) -> bool:
+        """Once it has run. With `keep`, a COMMIT that a foreign key refuses leaves it open."""
+        if self.op == _wire.COMMIT:
+            return self.succeeded or not self.option("keep")
+        return self.op == _wire.ROLLBACK
 
     def statement(self) -> str:
         """Its first statement, for people, with every literal hidden."""

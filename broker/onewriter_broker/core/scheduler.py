@@ -13,10 +13,12 @@ from collections.abc import Callable
 
 from onewriter import _wire
 from onewriter._errors import Busy, LimitExceeded, Quarantined, Unavailable
+from onewriter_broker.core.callbacks import Callbacks
 from onewriter_broker.core.doubts import Evidence
 from onewriter_broker.core.group import Group
 from onewriter_broker.core.holder import Holder
 from onewriter_broker.core.jobs import Client, Job, Transaction
+from onewriter_broker.core.resumption import Resumption
 from onewriter_broker.core.roster import Roster
 from onewriter_broker.core.store import Port, Ran, Store, Wait
 from onewriter_broker.settings import Settings
@@ -29,6 +31,7 @@ _SLOW_MEMBER = 0.1  # a request that takes longer lets the members before it com
 _DAWDLING = 0.02  # and so does a transaction that is open for longer
 _SILENCE_WHEN_LEAVING = 5.0
 _FULL_RETRY = 0.01
+_LEAST_PATIENCE = 1.0
 
 _log = logging.getLogger("onewriter")
 
@@ -47,6 +50,10 @@ class Scheduler:
         self.roster = Roster(path, store, port, settings, self._lose)
         self.group = Group(path, store, self.roster, self.queue, clock)
         self.holder = Holder(path, store, self.roster, self.group, self.queue, self._run)
+        self.resumption = Resumption(self.queue)
+        self.callbacks = Callbacks(
+            self.roster, port, self._interruption, clock, settings.hold_timeout
+        )
         self.running: Job | None = None
         self.running_since = 0.0
         self.obstacle = ""  # why the store can't begin
@@ -58,7 +65,7 @@ class Scheduler:
         self._clock = clock
         self._jitter = jitter
         self._soonest = NEVER  # no queued job's deadline is earlier
-        self._retry_at = self._probe_at = self._attend_at = 0.0
+        self._retry_at = self._probe_at = self._attend_at = self._obstacle_since = 0.0
         self._leave_by = NEVER
         self._patience = settings.hold_timeout
 
@@ -86,13 +93,15 @@ class Scheduler:
             self._cancel(client, message[1])
         elif kind == _wire.ANSWER:
             self.holder.take_answer(client, message[1], message[2])
+        elif kind == _wire.RETURN:
+            self.callbacks.take(client, message[1], message[2])
         else:
             self.roster.refuse(peer, Unavailable("that message belongs on the control socket"))
 
     def advance(self) -> float:
         """Do one round of work. Returns when to call again, if no message comes before then."""
         now = self._clock()
-        if now >= self._soonest:
+        if now >= self._soonest or (self.queue and self._blocked_for(now) >= _LEAST_PATIENCE):
             self._expire(now)
         if self.holder.current:
             self._check_holder(self.holder.current, now)
@@ -152,7 +161,11 @@ class Scheduler:
         job.late = self._leave_by != NEVER
         if job.deadline < self._soonest:
             self._soonest = job.deadline
-        self.queue.append(job)
+        if job.flags & _wire.DROP_IN:
+            job.arrived = now
+            self.resumption.enqueue(job)
+        else:
+            self.queue.append(job)
 
     def _cancel(self, client: Client, number: int) -> None:
         if job := client.unanswered.get(number):
@@ -168,13 +181,13 @@ class Scheduler:
 
     def _expire(self, now: float) -> None:
         """Answer the queued requests that are past their deadlines, or no longer wanted."""
-        kept, error = [], None
+        kept, error, blocked_for = [], None, self._blocked_for(now)
         for job in list(self.queue):
             if job.state and job.op == _wire.BEGIN:
                 kept.append(job)  # a displaced holder has its own limits
             elif job.ran and not self.obstacle:
                 kept.append(job)  # a later member may have seen what it wrote
-            elif now >= job.deadline or job.cancelled:
+            elif now >= job.deadline or job.cancelled or _out_of_patience(job, now, blocked_for):
                 error = error or self._busy(now)
                 self.roster.fail(job, self._failure_for(job, error))
             else:
@@ -183,6 +196,14 @@ class Scheduler:
         self.queue.extend(kept)
         soonest = min((job.deadline for job in kept), default=NEVER)
         self._soonest = max(soonest, now + _ATTEND_EVERY)
+
+    def _blocked_for(self, now: float) -> float:
+        """How long one and the same holder, statement or other program has been in the way."""
+        if self.holder.current:
+            return now - self.holder.current.since
+        if self.running:
+            return now - self.running_since
+        return now - self._obstacle_since if self.obstacle else 0.0
 
     def _busy(self, now: float) -> Busy:
         return Busy(f"database is locked: {self.blocker(now)}; nothing was applied to {self._path}")
@@ -241,7 +262,12 @@ class Scheduler:
                 return NEVER
             if now < self._retry_at:
                 return self._retry_at
+            if now < self.resumption.wait_until and not group.doubted:
+                return self.resumption.wait_until
             if not self._begin(now):
+                return 0.0
+            if now < self.resumption.wait_until:  # that was only to settle the doubts
+                group.commit()
                 return 0.0
         added = False
         while queue and group.open and not (self.holder.current and self.holder.current.seated):
@@ -290,6 +316,8 @@ class Scheduler:
         return False
 
     def _back_off(self, obstacle: str, now: float) -> None:
+        if not self.obstacle:
+            self._obstacle_since = now
         self.obstacle = obstacle
         self._retry_at = now + self._jitter(0.02, 0.15)
 
@@ -349,10 +377,12 @@ class Scheduler:
 
     def _run(self, job: Job, first: bool) -> Ran:
         self.running, self.running_since = job, self._clock()
+        if job.options:
+            job.call_back = self.callbacks.line_to(job)
         try:
             return self._store.run(job, first, self._interruption)
         finally:
-            self.running = None
+            self.running = job.call_back = None
 
     def _interruption(self) -> sqlite3.Error | None:
         """Keeps the other clients served during a long statement, and says when to end it."""
@@ -361,7 +391,7 @@ class Scheduler:
             return None
         self._attend_at = now + _ATTEND_EVERY
         self._port.poll()
-        if now >= self._soonest:
+        if now >= self._soonest or self._blocked_for(now) >= _LEAST_PATIENCE:
             self._expire(now)
         if now >= self._probe_at:
             self._probe_at = now + _PROBE_EVERY
@@ -382,3 +412,10 @@ class Scheduler:
             f"interrupted: a request to {self._path} was still running when its timeout ended;"
             " nothing was applied"
         )
+
+
+def _out_of_patience(job: Job, now: float, blocked_for: float) -> bool:
+    patience = job.option("patience")
+    if patience is None or job.doubt is not None:
+        return False
+    return bool(min(blocked_for, now - job.arrived) >= max(patience, _LEAST_PATIENCE))

@@ -46,6 +46,9 @@ class Store(Protocol):
     ledger: bytes
     """Names the history of receipts. While it stays the same, a missing receipt is proof."""
 
+    crashed: bool
+    """The last broker to have the file seems to have died with it open."""
+
     sealed: bool
     """Nothing more may join the open group."""
 
@@ -98,4 +101,7 @@ class Port(Protocol):
         """False if the peer's process has ended, though a child of it may keep the link open."""
 
     def poll(self) -> object:
-        """Pass what has arrived to the scheduler, without waiting."""
+        """Pass what has arrived to the scheduler, without waiting. True if anything had."""
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until something comes. Call only after `poll` found nothing."""

@@ -13,7 +13,8 @@ from onewriter_broker.core.jobs import Client, Job
 from onewriter_broker.core.store import Interruption
 from onewriter_broker.database.connection import Connection
 from onewriter_broker.database.errors import with_code
-from onewriter_broker.database.guard import Guard, Plan
+from onewriter_broker.database.guard import RECEIPTS, Guard, Plan
+from onewriter_broker.database.habits import Habits
 
 Result = tuple[int, int | None, tuple[str, ...], Sequence[Any]]
 Planned = list[tuple[Plan, tuple[tuple[_wire.Value, ...], ...], int | None]]
@@ -34,6 +35,8 @@ class Executor:
     def __init__(self, connection: Connection, guard: Guard, max_result: int) -> None:
         self.guard = guard
         self.interrupted: sqlite3.Error | None = None
+        self.habits = Habits(connection, self.forget_schema)
+        self.types: tuple[str | None, ...] = ()  # as declared, of the last columns that had rows
         self._db = db = connection.db
         self._cursor = db.cursor()
         self._max_result = max_result
@@ -75,6 +78,24 @@ class Executor:
 
     def forget_schema(self) -> None:
         self._plans.clear()
+        self.habits.schema = None
+
+    def set_counters(self, rowid: int, changes: int, total: int) -> None:
+        """For a client that keeps these itself, since its link serves many connections."""
+        assert self._client is not None
+        self._client.rowid, self._changes = int(rowid), int(changes)
+        self._changes_before = self._db.total_changes() - total
+
+    def last_row(self) -> int | None:
+        """The rowid of the last row that the last statement inserted, though it may have failed."""
+        return None if (latest := self._db.last_insert_rowid()) == _NO_ROW else latest
+
+    def write_blob(self, table: str, column: str, rowid: int, offset: int, data: bytes) -> None:
+        if table.lower().startswith(("sqlite_", RECEIPTS)):
+            raise sqlite3.NotSupportedError(f"{table} can't be written as a blob")
+        with self._db.blob_open("main", table, column, rowid, True) as blob:
+            blob.seek(offset)
+            blob.write(data)
 
     def run(self, steps: Planned, script: bool, interruption: Interruption) -> list[Result]:
         """On an error, the caller undoes whatever was done."""
@@ -157,7 +178,7 @@ class Executor:
             if plan.columns != () or not plan.changes:
                 for values in cursor:
                     if not found:
-                        columns = tuple([column[0] for column in cursor.get_description()])
+                        columns, self.types = zip(*cursor.get_description(), strict=True)
                     found.append(values)
                     room -= 48 + sum([16 + len(v) if type(v) in _SIZED else 16 for v in values])
                     if room < 0:

@@ -18,15 +18,17 @@ from onewriter_broker.core.store import Misplaced, Wait
 from onewriter_broker.damage import has_lost_its_pages
 from onewriter_broker.database import stale_readers
 from onewriter_broker.database.connection import CHECKPOINT_PAGES, Connection
-from onewriter_broker.database.identity import Identity, Verdict, signature
+from onewriter_broker.database.identity import Identity, Signature, Verdict, signature
 
 LARGE_WAL = 16 << 20
+_HEADROOM = 1 << 20
+_LARGEST_CHUNK = 1 << 30
 
 _log = logging.getLogger("onewriter")
 
 
 class File:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, last_left: Signature | None = None) -> None:
         """Opens or creates the file, and changes nothing in it."""
         _require_plain_file(path)
         if not os.path.lexists(path) or has_lost_its_pages(path):
@@ -36,6 +38,7 @@ class File:
         self.frames = 0  # in the WAL, as of our last commit
         self._checkpoint_at = CHECKPOINT_PAGES
         self._warn_at = LARGE_WAL
+        self._padded_to = 0
         before = signature(path)[0]
         self.connection = Connection(path)
         self.db = self.connection.db
@@ -48,7 +51,8 @@ class File:
             self.close()
             raise
         # A reader trusts its last look at the path for a moment. Outlast that before writing.
-        time.sleep(2 * _reader.LOOK_EVERY)
+        if signature(path) != last_left:
+            time.sleep(2 * _reader.LOOK_EVERY)
 
     def make_ready(self, layout: Iterable[str]) -> None:
         """Switch to WAL, which fixes an empty database's layout."""
@@ -74,6 +78,29 @@ class File:
 
     def wal_size(self) -> int:
         return os.fstat(self.identity.wal).st_size if self.identity.wal >= 0 else 0
+
+    def keep_headroom(self) -> None:
+        """Keep the file longer than its pages, with a hole, so that no checkpoint grows it.
+
+        Programs such as Hermes read the file's size and then its header, and call it damaged if a
+        checkpoint came between.
+        """
+        if (index := self.identity.seen) is None or index.length + _HEADROOM <= self._padded_to:
+            return
+        wanted = index.length + 2 * _HEADROOM
+        chunks = -(-wanted // _LARGEST_CHUNK)
+        chunk = -(-wanted // (chunks << 16)) << 16  # a checkpoint cuts the file to whole chunks
+        with suppress(OSError, apsw.Error):
+            self.connection.control(apsw.SQLITE_FCNTL_CHUNK_SIZE, chunk)
+            inode, size, _ = signature(self.path)
+            if inode == self.identity.inode and size < chunks * chunk:
+                os.truncate(self.path, chunks * chunk)
+                self.identity.note()
+            self._padded_to = chunks * chunk
+
+    def drop_headroom(self) -> None:
+        """From the next checkpoint on."""
+        self.connection.control(apsw.SQLITE_FCNTL_CHUNK_SIZE, 0)
 
     @property
     def checkpoint_due(self) -> bool:

@@ -40,6 +40,11 @@ class Index(NamedTuple):
     copied: int  # frames that a checkpoint has put into the database
     attempted: int
 
+    @property
+    def length(self) -> int:
+        """Of the database, in bytes."""
+        return self.pages * _page_size(self.page_size)
+
 
 Signature = tuple[int, int, int]
 
@@ -117,7 +122,7 @@ class Identity:
         index = self.seen
         if index is None or not index.frames or index.copied != index.frames:
             return False
-        return self._signature[1] < index.pages * _page_size(index.page_size)
+        return self._signature[1] < index.length
 
     def index_is_stale(self) -> bool:
         """Whether the index describes a file that was here before, and readers kept it alive."""

@@ -19,7 +19,7 @@ from onewriter_broker.database.executor import Executor
 from onewriter_broker.database.file import LARGE_WAL, File
 from onewriter_broker.database.guard import Guard
 from onewriter_broker.database.health import Health
-from onewriter_broker.database.identity import Verdict, signature
+from onewriter_broker.database.identity import Signature, Verdict, signature
 from onewriter_broker.database.ledger import Ledger
 from onewriter_broker.database.requests import Requests
 from onewriter_broker.settings import Settings
@@ -74,6 +74,8 @@ class Keeper:
         self._clock = clock
         self._opened: Opened | None = None
         self._replaced = False
+        self._last_left: Signature | None = None
+        self._floors: dict[bytes, int] = {}  # confirmed before the ledger was read
         self._foreign_commits = 0
         self._look_at = self._rest_at = 0.0
 
@@ -110,6 +112,8 @@ class Keeper:
                 opened.executor.forget_schema()
                 if opened.ledger:
                     opened.ledger.load()
+                    while self._floors:
+                        opened.ledger.retention.confirm(*self._floors.popitem())
                 opened.data_version = version
         except BaseException:
             self.rollback(opened)
@@ -157,6 +161,8 @@ class Keeper:
         if self._opened and self._opened.ledger:
             self._opened.ledger.retention.confirm(client, floor)
             self._rest_at = 0.0
+        elif len(self._floors) < self._settings.max_clients:
+            self._floors[client] = floor
 
     def tend(self, idle_for: float) -> float:
         now = self._clock()
@@ -195,26 +201,28 @@ class Keeper:
             "warnings": warnings,
         }
 
-    def close(self) -> None:
+    def close(self, patience: float = _CLOSING_PATIENCE) -> None:
         self.health.cancel()
         with suppress(apsw.Error, OSError, Wait):
             self._follow_path()
         if opened := self._opened:
             try:
                 with suppress(apsw.Error, sqlite3.Error, OSError):
-                    self._put_to_rest(opened)
+                    self._put_to_rest(opened, patience)
             finally:
                 self._opened = None
                 opened.file.close()
+                self._last_left = signature(self._path)
                 self._tenancy.let_go()
 
-    def _put_to_rest(self, opened: Opened) -> None:
+    def _put_to_rest(self, opened: Opened, patience: float) -> None:
         if (verdict := opened.file.identity.look()) in _CHANGES:
             opened.file.abandon(verdict, at_once=True)
             return
+        opened.file.drop_headroom()
         with suppress(apsw.Error, sqlite3.Error):
             self._tidy(opened, closing=True)
-        give_up = time.monotonic() + _CLOSING_PATIENCE
+        give_up = time.monotonic() + patience
         while opened.file.wal_size() and self.checkpoints:
             if opened.file.checkpoint(truncate=True) or time.monotonic() > give_up:
                 break
@@ -229,7 +237,7 @@ class Keeper:
         self._tenancy.take(self._path)
         with ExitStack() as undo:
             undo.callback(self._tenancy.let_go)
-            file = File(self._path)
+            file = File(self._path, self._last_left)
             undo.callback(file.close)
             self._tenancy.take(self._path)
             opened = Opened(file, self._settings, self._clock)

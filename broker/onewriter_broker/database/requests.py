@@ -7,6 +7,7 @@ with a pragma, has a group to itself.
 
 import logging
 import sqlite3
+from typing import Any
 
 import apsw
 
@@ -18,6 +19,7 @@ from onewriter_broker.database.connection import Connection
 from onewriter_broker.database.errors import code_of, translate
 from onewriter_broker.database.executor import Executor, Planned
 from onewriter_broker.database.guard import Plan
+from onewriter_broker.database.habits import NeedsRoom
 from onewriter_broker.database.ledger import Ledger
 
 # Errors that the members before a request may have caused.
@@ -39,7 +41,7 @@ class Requests:
         self._ledger = ledger
         self._ran: dict[Plan, tuple[_wire.Value, ...]] = {}  # not yet known to be repeatable
         self._repeatable = True
-        self._schema_unlocked = False
+        self._schema_unlocked = self._partly_kept = False
         self._begin: Job | None = None
         self._nested = False  # the open transaction is a savepoint behind other members
         self._depth = 0
@@ -68,7 +70,9 @@ class Requests:
         assert self._db.in_transaction
         self.error, self.vacuum_wanted, job.wrote = None, False, False
         self._executor.interrupted = self._executor.guard.refusal = None
-        rowid = job.client.rowid
+        rowid, habits = job.client.rowid, self._executor.habits
+        habits.called = habits.broken = self._partly_kept = False
+        before = self._db.total_changes()
         try:
             if job.op == _wire.WRITE:
                 ran = self._write(job, first, interruption)
@@ -77,12 +81,28 @@ class Requests:
             else:
                 job.outcome = _wire.EMPTY_SUCCESS
                 ran = self._control(job, first)
+        except NeedsRoom:
+            return Ran.NEEDS_ROOM
         except Exception as error:
             self._fail(job, error)
             ran = Ran.SPOILED
+        if habits.called or habits.permanent:
+            self.sealed, self._repeatable = True, False
         if self.error is None:
             return ran
-        job.client.rowid, job.wrote = rowid, False
+        job.client.rowid, job.wrote = rowid, self._partly_kept
+        ran = self._after_failure(ran, first)
+        if job.flags & _wire.DROP_IN:
+            reached = isinstance(self.error, apsw.ConstraintError) and job.op != _wire.COMMIT
+            last_row = self._executor.last_row() if reached else None
+            state = self._db.total_changes() - before, last_row, ran is Ran.SPOILED
+            job.outcome = _wire.pack((_wire.FAILED, (*_wire.unpack(job.outcome)[1], state)))
+        return ran
+
+    def _after_failure(self, ran: Ran, first: bool) -> Ran:
+        assert self.error is not None
+        if self._executor.habits.broken:
+            return Ran.SPOILED
         if not self._db.in_transaction:
             return Ran.SPOILED  # error codes don't tell which errors do this
         if code_of(self.error) == apsw.SQLITE_CORRUPT:
@@ -107,6 +127,8 @@ class Requests:
         special = self._survey(steps, first)
         if special and not first:
             return Ran.NEEDS_ROOM
+        if job.options or executor.habits.active:
+            self._adopt_habits(job, steps, first)
         if special and _has_vacuum(steps):
             self.vacuum_wanted = len(steps) == 1
             return Ran.DONE if self.vacuum_wanted else self._fail(job, _lone_vacuum())
@@ -116,8 +138,8 @@ class Requests:
             self._connection.run("SAVEPOINT request")
         before = db.total_changes()
         try:
-            results = executor.run(steps, bool(job.flags & _wire.SCRIPT), interruption)
-            job.wrote = db.total_changes() != before or (special and self._had_effect(steps))
+            results = self._perform(job, steps, interruption)
+            job.wrote |= db.total_changes() != before or (special and self._had_effect(steps))
             self._lock_schema()
             executor.require_foreign_keys()
             job.outcome = _wire.pack((_wire.OK, results))
@@ -125,7 +147,17 @@ class Requests:
             self._fail(job, error)
             if savepoint:
                 return Ran.DONE if db.in_transaction and self._undo_to("request") else Ran.SPOILED
-            return Ran.SPOILED if special or db.total_changes() != before else Ran.DONE
+            if not (special or db.total_changes() != before):
+                return Ran.DONE
+            if (
+                job.flags & _wire.DROP_IN
+                and isinstance(error, apsw.ConstraintError)
+                and not special
+            ):
+                executor.require_foreign_keys()
+                self._partly_kept = db.in_transaction  # as OR FAIL has it
+                return Ran.DONE
+            return Ran.SPOILED
         if savepoint:
             self._connection.run("RELEASE request")
         if job.options:
@@ -143,21 +175,44 @@ class Requests:
             return Ran.NEEDS_ROOM
         if special and _has_vacuum(steps):
             return self._fail(job, _lone_vacuum())
-        savepoint = special or any(plan.changes for plan, _, _ in steps)
+        if job.options or executor.habits.active:
+            self._adopt_habits(job, steps, first)
+        # A drop-in client keeps what SQLite keeps, unless we may fail in fetching its rows.
+        exact = job.flags & _wire.DROP_IN
+        savepoint = special or any(
+            plan.changes and not (exact and plan.columns == ()) for plan, _, _ in steps
+        )
         if savepoint:
             self._connection.run("SAVEPOINT request")
         before = db.total_changes()
         try:
-            results = executor.run(steps, bool(job.flags & _wire.SCRIPT), interruption)
-            job.outcome = _wire.pack((_wire.OK, results))
+            job.outcome = _wire.pack((_wire.OK, self._perform(job, steps, interruption)))
         except Exception as error:
             self._fail(job, error)
+            self._partly_kept = not savepoint and db.total_changes() != before
             undone = db.in_transaction and (not savepoint or self._undo_to("request"))
             return Ran.DONE if undone else Ran.SPOILED
-        job.wrote = db.total_changes() != before or (special and self._had_effect(steps))
+        job.wrote |= db.total_changes() != before or (special and self._had_effect(steps))
         if savepoint:
             self._connection.run("RELEASE request")
         return Ran.DONE
+
+    def _adopt_habits(self, job: Job, steps: Planned, first: bool) -> None:
+        self._executor.habits.adopt(job, (plan.sql for plan, _, _ in steps), first)
+        if counters := job.option("counters"):
+            self._executor.set_counters(*counters)
+
+    def _perform(self, job: Job, steps: Planned, interruption: Interruption) -> list[Any]:
+        executor = self._executor
+        if not job.flags & _wire.DROP_IN:
+            return executor.run(steps, bool(job.flags & _wire.SCRIPT), interruption)
+        before, executor.types = self._db.total_changes(), ()
+        results = executor.run(steps, False, interruption)
+        if blob := job.option("blob"):
+            executor.write_blob(*blob)
+            job.wrote = True
+        last = results[-1] if results else (0, None, (), ())
+        return [(*last, executor.types, self._db.total_changes() - before)]
 
     def _control(self, job: Job, first: bool) -> Ran:
         if job.op == _wire.BEGIN:
@@ -182,7 +237,8 @@ class Requests:
         return Ran.DONE
 
     def _open_transaction(self, job: Job, first: bool) -> Ran:
-        if job.options and not first:
+        alone = bool(job.option("key") or job.option("layout") or job.option("alone"))
+        if alone and not first:
             return Ran.NEEDS_ROOM
         try:
             if job.options and self._recall_key(job):
@@ -191,7 +247,7 @@ class Requests:
             return self._fail(job, error)
         self._executor.enter(job)
         self._begin, self._nested, self._depth = job, not first, 0
-        self.sealed = self.sealed or bool(job.options)
+        self.sealed = self.sealed or alone
         if self._nested:
             self._connection.run("SAVEPOINT member")
         return Ran.DONE
@@ -202,6 +258,8 @@ class Requests:
             self._executor.require_foreign_keys()
         except sqlite3.Error as error:
             self._fail(job, error)
+            if job.option("keep"):
+                return Ran.DONE
             return self._roll_back_transaction() if self._nested else Ran.SPOILED
         self._lock_schema()
         if self._begin.options and job.options and "result" in job.options:
@@ -282,7 +340,7 @@ class Requests:
     def _fail(self, job: Job, error: BaseException) -> Ran:
         self.error = error
         reason = self._executor.interrupted or self._executor.guard.refusal or translate(error)
-        if isinstance(reason, sqlite3.InternalError):
+        if isinstance(reason, sqlite3.InternalError) and not isinstance(error, NeedsRoom):
             _log.error("a request of %s failed: %s", job.client, reason)
         job.outcome = _wire.failure(reason)
         return Ran.DONE

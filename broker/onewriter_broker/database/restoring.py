@@ -20,8 +20,10 @@ from onewriter_broker.copying.partial import Partial
 from onewriter_broker.core.store import Interruption, Wait
 from onewriter_broker.database import forensics
 from onewriter_broker.database.errors import suggests_damage
+from onewriter_broker.database.guard import RECEIPTS
 from onewriter_broker.database.identity import signature
 from onewriter_broker.database.keeper import Keeper, Opened
+from onewriter_broker.database.ledger import COLUMNS
 
 _STEP_PAGES = 1024
 _LAYOUT = "SELECT page_size, encoding FROM pragma_page_size, pragma_encoding"
@@ -43,7 +45,7 @@ class Restoration:
     def run(self, keeper: Keeper, opened: Opened | None, end_group: Callable[[], None]) -> None:
         """`opened` is None if the database is too damaged for a group to begin."""
         try:
-            self._keep_copy(opened)
+            self._drop_receipts()
             end_group()
             keeper.health.cancel()
             if not self._copy_in(keeper):
@@ -56,7 +58,7 @@ class Restoration:
             raise
         keeper.start_over()
 
-    def _keep_copy(self, opened: Opened | None) -> None:
+    def keep_copy(self, opened: Opened | None) -> None:
         if opened and not opened.file.connection.value("SELECT count(*) FROM sqlite_schema"):
             return
         kept = forensics.stamped(f"{self._path}.before-restore-")
@@ -72,6 +74,14 @@ class Restoration:
             forensics.copy_bytes(self._path, kept)
         self.kept = kept
         system.sync_directory(os.path.dirname(kept))
+
+    def _drop_receipts(self) -> None:
+        """With its old name, the ledger would pass for proof of what came later. Keys stay true."""
+        with closing(pages.connect(self._staged, "mode=rw")) as db:
+            db.execute("PRAGMA journal_mode=OFF; PRAGMA secure_delete=ON").fetchall()
+            columns = db.execute("SELECT name FROM pragma_table_info(?)", (RECEIPTS,)).fetchall()
+            if [name for (name,) in columns] == COLUMNS:
+                db.execute(f"DELETE FROM {RECEIPTS} WHERE id < ''")
 
     def _copy_in(self, keeper: Keeper) -> bool:
         """False, with nothing changed, if the pages can't go through the write connection."""
@@ -105,6 +115,8 @@ class Restoration:
         if sound and signature(self._path + "-wal")[1] and keeper.checkpoints:
             raise Wait("a reader keeps the WAL from being emptied")
         metadata.keep_access(self._staged, os.stat(self._path), adding=stat.S_IWUSR)
+        with open(self._staged, "rb") as staged:
+            system.sync_file(staged.fileno())
         try:
             # In this order, so that no crash leaves the old WAL beside the new file.
             for suffix in names.SIDECARS:

@@ -46,6 +46,8 @@ class Database:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.ledger = b""
+        self.crashed = False
+        self._wants_headroom = False
         self._path = path
         self._settings = settings
         self._clock = clock
@@ -67,6 +69,7 @@ class Database:
         """Learn the ledger's name for the first clients. What fails here fails their requests."""
         with suppress(apsw.Error, sqlite3.Error, OSError, Wait):
             opened = self._keeper.current()
+            self.crashed = not opened.settled and self._keeper.checkpoints
             if opened.ledger:
                 opened.ledger.load()
                 self.ledger = opened.ledger.name
@@ -108,6 +111,10 @@ class Database:
         if (opened := self._opened) is None:
             job.outcome, job.wrote = _wire.failure(self._refusal), False
             return Ran.DONE
+        if job.flags & _wire.DROP_IN:
+            self._wants_headroom = True
+            if job.op == _wire.WRITE and (mode := job.option("checkpoint")):
+                return self._checkpoint(opened, job, mode) if first else Ran.NEEDS_ROOM
         if self._keeper.health.damage and not job.ran and not first:
             return Ran.NEEDS_ROOM  # to be refused at the next begin
         ran = opened.requests.run(job, first, interruption)
@@ -167,6 +174,8 @@ class Database:
         if entries and not self._is_in_place(opened):
             lost = Unavailable(f"{self._path} was replaced during a commit; nothing was applied")
             raise CommitFailed(lost, certain=False)
+        if entries and self._wants_headroom:
+            opened.file.keep_headroom()
 
     def rollback(self) -> None:
         if opened := self._opened:
@@ -207,6 +216,7 @@ class Database:
 
     def _end(self, opened: Opened) -> None:
         self._opened = self._unvetted = None
+        opened.worn |= opened.executor.habits.permanent
         try:
             opened.file.db.set_busy_timeout(0)  # outside a group, waiting is the scheduler's job
             opened.requests.reset()
@@ -234,13 +244,29 @@ class Database:
             job.outcome = _wire.failure(opened.executor.interrupted or translate(error))
             return Ran.SPOILED
         self._keeper.wrote()
-        job.outcome = _wire.pack((_wire.OK, [(0, None, (), ())]))
+        job.outcome = _wire.pack((_wire.OK, [(0, None, (), (), (), 0)]))
+        return Ran.DONE
+
+    def _checkpoint(self, opened: Opened, job: Job, mode: str) -> Ran:
+        """The last connection to close has the file closed too, since it may be copied next."""
+        self.rollback()
+        frames, complete = opened.file.frames, False
+        if mode == "close":
+            self._keeper.close(patience=0.0)
+        elif self._keeper.checkpoints and opened.file.wal:
+            complete = opened.file.checkpoint(truncate=mode == "truncate")
+        row = (0, 0, 0) if complete and mode == "truncate" else (0, frames, frames)
+        row = row if complete else (int(mode != "passive"), frames, 0)
+        result = 1, None, ("busy", "log", "checkpointed"), [row], (), 0
+        job.outcome, job.wrote = _wire.pack((_wire.OK, [result])), False
         return Ran.DONE
 
     def _restore(self, job: Job, staged: bytes, interruption: Interruption) -> Ran:
         """It leaves no receipt, but a ledger of another name, so a resend never repeats it."""
         try:
             restoration = Restoration(self._path, staged, interruption)
+            if job.option("keep") is not False or self._opened is None:
+                restoration.keep_copy(self._opened)
             restoration.run(self._keeper, self._opened, self.rollback)
         except apsw.BusyError:
             raise Wait(self._foreign_holder()) from None
@@ -261,7 +287,7 @@ class Database:
 
 
 def _staged_snapshot(job: Job) -> bytes | None:
-    return job.options.get("restore") if job.options and job.op == _wire.WRITE else None
+    return job.option("restore") if job.op == _wire.WRITE else None
 
 
 def _only_rebuilds(job: Job) -> bool:

@@ -1,0 +1,53 @@
+"""Calls a client's own SQL function, in that client, from the middle of its statement."""
+
+import itertools
+from collections.abc import Callable
+
+from onewriter import _wire
+from onewriter._errors import LimitExceeded
+from onewriter_broker.core.jobs import Client, Job
+from onewriter_broker.core.roster import Roster
+from onewriter_broker.core.store import Interruption, Port
+
+_SLICE = 0.02
+
+
+class Callbacks:
+    def __init__(
+        self,
+        roster: Roster,
+        port: Port,
+        interruption: Interruption,
+        clock: Callable[[], float],
+        patience: float,
+    ) -> None:
+        self._clock = clock
+        self._patience = patience
+        self._roster = roster
+        self._port = port
+        self._interruption = interruption
+        self._serials = itertools.count(1)
+        self._awaited: tuple[Client, int] | None = None
+        self._returned: bytes | None = None
+
+    def line_to(self, job: Job) -> Callable[[bytes], bytes]:
+        return lambda call: self._call(job, call)
+
+    def take(self, client: Client, serial: int, value: bytes) -> None:
+        if self._awaited == (client, serial):
+            self._returned = value
+
+    def _call(self, job: Job, call: bytes) -> bytes:
+        """Raises what ends the statement: its deadline, or its client's death."""
+        serial = next(self._serials)
+        self._awaited, self._returned = (job.client, serial), None
+        self._roster.send(job.client, (_wire.CALL, job.number, serial, call))
+        give_up = self._clock() + self._patience
+        while self._returned is None:
+            if self._clock() >= give_up:
+                raise LimitExceeded("an SQL function did not return in time (--hold-timeout)")
+            if error := self._interruption():
+                raise error
+            if not self._port.poll() and self._returned is None:
+                self._port.wait(_SLICE)
+        return self._returned

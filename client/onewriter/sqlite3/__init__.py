@@ -1,0 +1,20 @@
+"""The standard `sqlite3` module's interface, with every write going through the broker.
+
+docs/drop-in.md lists each difference.
+"""
+
+import sqlite3.dbapi2 as _standard
+import sys as _sys
+from sqlite3.dbapi2 import *  # type: ignore[assignment]  # noqa: F403
+from typing import Any as _Any
+
+from onewriter.sqlite3._connection import Connection as Connection
+from onewriter.sqlite3._cursor import Cursor as Cursor
+from onewriter.sqlite3._opening import connect as connect  # type: ignore[no-redef]
+from onewriter.sqlite3._opening import install as install
+
+dbapi2 = _sys.modules[f"{__name__}.dbapi2"] = _sys.modules[__name__]
+
+
+def __getattr__(name: str) -> _Any:
+    return getattr(_sys.modules[_standard.__package__ or ""], name)

@@ -1,0 +1,33 @@
+"""Links to brokers outlive connections, so that connecting costs no handshake."""
+
+import os
+from contextlib import suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onewriter._driver import Driver
+
+LONGEST_REQUEST = 3600.0
+_MAX_IDLE = 8
+
+
+@lru_cache(maxsize=16)
+def _idle(path: str) -> "list[Driver]":
+    return []
+
+
+os.register_at_fork(after_in_child=_idle.cache_clear)
+
+
+def borrow(path: str) -> "Driver":
+    with suppress(IndexError):
+        return _idle(path).pop()
+    from onewriter._driver import Driver  # a process that only reads loads no zmq
+
+    return Driver(path, LONGEST_REQUEST, autostart=True)
+
+
+def give_back(path: str, driver: "Driver") -> None:
+    if driver.usable and len(idle := _idle(path)) < _MAX_IDLE:
+        idle.append(driver)

@@ -1,0 +1,112 @@
+"""Parameters on their way to the broker, and rows on their way back, as `sqlite3` treats them."""
+
+import re
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from onewriter import _sql
+from onewriter.sqlite3._kinds import Kind
+
+Row = tuple[Any, ...]
+
+_PLAIN = frozenset((str, float, bytes, type(None)))
+_BASIC_ADAPTERS = frozenset((kind, sqlite3.PrepareProtocol) for kind in (int, float, str, bytes))
+_BRACKETED = re.compile(r"\[([^\[\]]*)\]")
+
+_thread = threading.local()
+
+
+def evaluate(sql: str, parameters: Any = ()) -> list[Any]:
+    """Ask SQLite itself, on a database of this thread's own."""
+    if not hasattr(_thread, "scratch"):
+        _thread.scratch = _Scratch(":memory:", check_same_thread=False)
+    rows: list[Any] = _thread.scratch.execute(sql, parameters).fetchall()
+    return rows
+
+
+class _Scratch(sqlite3.Connection):
+    def __del__(self) -> None:
+        self.close()
+
+
+def bind(kind: Kind, parameters: Any) -> Row:
+    """Whatever isn't plain is bound for real, which gives the same adapters and the same errors."""
+    slots = kind.slots
+    plain = type(parameters) in (tuple, list) and len(parameters) == len(slots) and not any(slots)
+    if plain and _BASIC_ADAPTERS.isdisjoint(sqlite3.adapters):
+        for value in parameters:
+            if type(value) not in _PLAIN and not (type(value) is int and abs(value) < 2**63):
+                break
+        else:
+            return tuple(parameters)
+    return tuple(value for (value,) in evaluate(_echo(slots), parameters))
+
+
+@lru_cache(maxsize=256)
+def _echo(slots: tuple[str | None, ...]) -> str:
+    rows = ", ".join("(?)" if name is None else f"(:{name})" for name in slots)
+    return f"VALUES {rows}" if slots else "SELECT 1 WHERE 0"
+
+
+def expanded(kind: Kind, values: Row) -> str:
+    """The statement with its values written in, for a trace callback."""
+    text, end, highest = "", 0, 0
+    for start, token in _sql.placed_tokens(kind.sql):
+        if token[0] == "?":
+            number = int(token[1:] or highest + 1)
+        elif token[0] in ":@$" and token[1:] in kind.slots:
+            number = kind.slots.index(token[1:]) + 1
+        else:
+            continue
+        highest, value = max(highest, number), values[number - 1]
+        literal = f"x'{value.hex()}'" if isinstance(value, bytes) else _quoted(value)
+        text, end = text + kind.sql[end:start] + literal, start + len(token)
+    return text + kind.sql[end:]
+
+
+def _quoted(value: Any) -> str:
+    return str(evaluate("SELECT quote(?)", (value,))[0][0])
+
+
+def converted(
+    connection: sqlite3.Connection,
+    detect_types: int,
+    columns: Sequence[str],
+    types: Sequence[str | None],
+    rows: Sequence[Row],
+) -> Iterator[Row]:
+    converters: list[Callable[[bytes], Any] | None] = [None] * len(columns)
+    if detect_types and rows:
+        converters = [_converter(detect_types, *each) for each in zip(columns, types, strict=True)]
+    converting = any(converters)
+
+    def convert(row: Row) -> Row:
+        factory = connection.text_factory
+        if factory is str and not converting:
+            return row
+        return tuple(_value(*each, factory) for each in zip(row, converters, strict=True))
+
+    return map(convert, rows)
+
+
+def _converter(detect_types: int, name: str, declared: str | None) -> Any:
+    found = None
+    if detect_types & sqlite3.PARSE_COLNAMES and (hint := _BRACKETED.search(name)):
+        found = sqlite3.converters.get(hint[1].upper())
+    if found is None and detect_types & sqlite3.PARSE_DECLTYPES and declared:
+        found = sqlite3.converters.get(re.split(r"[ (]", declared)[0].upper())
+    return found
+
+
+def _value(value: Any, converter: Callable[[bytes], Any] | None, text_factory: Any) -> Any:
+    if converter is None:
+        plain = text_factory is str or type(value) is not str
+        return value if plain else text_factory(value.encode())
+    if isinstance(value, float):
+        value = evaluate("SELECT CAST(? AS BLOB)", (value,))[0][0]
+    elif isinstance(value, int | str):
+        value = str(value).encode()
+    return converter(value) if value else None

@@ -1,0 +1,40 @@
+"""Runs CPython's own tests of `sqlite3` on the drop-in, with each in-memory database made a file.
+
+Usage: cpython_runner.py DIRECTORY [standard]. It prints a JSON object of each test's problem.
+"""
+
+import importlib
+import itertools
+import json
+import os
+import pkgutil
+import sqlite3
+import sys
+import unittest
+
+from onewriter import sqlite3 as ours
+
+
+def main(directory, module=ours):
+    os.chdir(directory)
+    names = (os.path.join(directory, f"{number}.db") for number in itertools.count())
+    opener = module.connect
+
+    def connect(database, *arguments, **keywords):
+        return opener(next(names) if database == ":memory:" else database, *arguments, **keywords)
+
+    sqlite3.connect = sqlite3.dbapi2.connect = connect
+    package = importlib.import_module("test.test_sqlite3")
+    found = [each.name for each in pkgutil.iter_modules(package.__path__, "test.test_sqlite3.")]
+    suite = unittest.defaultTestLoader.loadTestsFromNames([n for n in found if "__" not in n])
+    result = unittest.TestResult()
+    suite.run(result)
+    problems = {
+        getattr(test, "test_case", test).id().split(".", 3)[3]: trace
+        for test, trace in result.errors + result.failures
+    }
+    print(json.dumps({"ran": result.testsRun - len(result.skipped), "problems": problems}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *[sqlite3] * len(sys.argv[2:]))

@@ -1,6 +1,7 @@
 """A broker dies at each step of an append. The caller's resend gets the truth, or no claim."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,7 @@ def rewrite(log):
     ("written", "meanwhile", "known", "content"),
     [
         (0, leave, True, OLD + NEW),
+        (0, os.utime, True, OLD + NEW),
         (4, leave, True, OLD + NEW),
         (9, leave, True, OLD + NEW),
         (18, leave, True, OLD + NEW),

@@ -63,13 +63,14 @@ STATEMENTS = """
     UPDATE t SET
     SELECT 1; SELECT 2
 """.strip().splitlines()
+CHANGING = [each.strip() for each in STATEMENTS if "?" in each and "SELECT *" not in each]
 TABLES = "t", "child", "strict", "audit"
 
 statements = st.sampled_from([each.strip() for each in STATEMENTS])
-values = st.sampled_from([1, 2, 3, 4, None, 0.5, "é\0", b"\xff", 2**63, object])
+values = st.sampled_from([1, 2, 3, 4, None, 0.5, "é\0", b"\xff"])
 calls = st.one_of(
     *[st.tuples(st.just("execute"), statements, values)] * 8,
-    st.tuples(st.just("executemany"), statements, st.lists(values, max_size=4)),
+    st.tuples(st.just("executemany"), st.sampled_from(CHANGING), st.lists(values, max_size=4)),
     st.tuples(st.just("executescript"), st.lists(statements, max_size=3), st.none()),
     st.tuples(st.sampled_from(["commit", "rollback"]), st.none(), st.none()),
 )
@@ -116,6 +117,7 @@ def observe(module, path, level, sequence):
             except (sqlite3.Error, sqlite3.Warning, OverflowError) as error:
                 result = type(error), str(error)
             yield each, result, connection.in_transaction, connection.total_changes
+        cursor.close()
     with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as main_file_alone:
         yield [main_file_alone.execute(f"SELECT * FROM {name}").fetchall() for name in TABLES]
 

@@ -94,8 +94,9 @@ class Target:
         if not same or _digest(self._context(placement.offset)) != placement.before:
             return Fate.UNKNOWN
         if status.st_size == placement.offset:
-            # If it has changed at all, the group may have been there and been rotated away.
-            return Fate.ABSENT if status.st_ctime_ns == placement.changed else Fate.UNKNOWN
+            # A write that is killed can change the times alone. So does emptying a copied file.
+            emptied = not status.st_size and status.st_ctime_ns != placement.changed
+            return Fate.UNKNOWN if emptied else Fate.ABSENT
         found = self._matching(placement)
         if found < len(placement.data):
             if placement.offset + found < status.st_size:

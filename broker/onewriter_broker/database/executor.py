@@ -86,6 +86,9 @@ class Executor:
         self._client.rowid, self._changes = int(rowid), int(changes)
         self._changes_before = self._db.total_changes() - total
 
+    def forget_last_row(self) -> None:
+        self._db.set_last_insert_rowid(_NO_ROW)
+
     def last_row(self) -> int | None:
         """The rowid of the last row that the last statement inserted, though it may have failed."""
         return None if (latest := self._db.last_insert_rowid()) == _NO_ROW else latest

@@ -72,7 +72,9 @@ class Requests:
         self._executor.interrupted = self._executor.guard.refusal = None
         rowid, habits = job.client.rowid, self._executor.habits
         habits.called = habits.broken = self._partly_kept = False
-        before = self._db.total_changes()
+        if job.flags & _wire.DROP_IN:
+            before = self._db.total_changes()
+            self._executor.forget_last_row()
         try:
             if job.op == _wire.WRITE:
                 ran = self._write(job, first, interruption)
@@ -93,9 +95,10 @@ class Requests:
         job.client.rowid, job.wrote = rowid, self._partly_kept
         ran = self._after_failure(ran, first)
         if job.flags & _wire.DROP_IN:
-            reached = isinstance(self.error, apsw.ConstraintError) and job.op != _wire.COMMIT
-            last_row = self._executor.last_row() if reached else None
-            state = self._db.total_changes() - before, last_row, ran is Ran.SPOILED
+            last_row = self._executor.last_row()
+            at_commit = job.op == _wire.WRITE and isinstance(self.error, sqlite3.IntegrityError)
+            changes = 0 if at_commit else self._db.total_changes() - before
+            state = changes, changes and self._db.changes(), last_row, ran is Ran.SPOILED
             job.outcome = _wire.pack((_wire.FAILED, (*_wire.unpack(job.outcome)[1], state)))
         return ran
 
@@ -212,7 +215,7 @@ class Requests:
             executor.write_blob(*blob)
             job.wrote = True
         last = results[-1] if results else (0, None, (), ())
-        return [(*last, executor.types, self._db.total_changes() - before)]
+        return [(*last, executor.types, self._db.total_changes() - before, self._db.changes())]
 
     def _control(self, job: Job, first: bool) -> Ran:
         if job.op == _wire.BEGIN:

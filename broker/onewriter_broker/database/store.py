@@ -244,7 +244,7 @@ class Database:
             job.outcome = _wire.failure(opened.executor.interrupted or translate(error))
             return Ran.SPOILED
         self._keeper.wrote()
-        job.outcome = _wire.pack((_wire.OK, [(0, None, (), (), (), 0)]))
+        job.outcome = _wire.pack((_wire.OK, [(0, None, (), ())]))
         return Ran.DONE
 
     def _checkpoint(self, opened: Opened, job: Job, mode: str) -> Ran:
@@ -257,7 +257,7 @@ class Database:
             complete = opened.file.checkpoint(truncate=mode == "truncate")
         row = (0, 0, 0) if complete and mode == "truncate" else (0, frames, frames)
         row = row if complete else (int(mode != "passive"), frames, 0)
-        result = 1, None, ("busy", "log", "checkpointed"), [row], (), 0
+        result = 1, None, ("busy", "log", "checkpointed"), [row]
         job.outcome, job.wrote = _wire.pack((_wire.OK, [result])), False
         return Ran.DONE
 

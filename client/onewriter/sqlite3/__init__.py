@@ -5,7 +5,7 @@ docs/drop-in.md lists each difference.
 
 import sqlite3.dbapi2 as _standard
 import sys as _sys
-from sqlite3.dbapi2 import *  # type: ignore[assignment]  # noqa: F403
+from sqlite3.dbapi2 import *  # noqa: F403
 from typing import Any as _Any
 
 from onewriter.sqlite3._connection import Connection as Connection

@@ -22,6 +22,7 @@ _MAX_READS = 1000
 class Deferred:
     def __init__(self, local: Local, target: _targets.Target, functions: Functions) -> None:
         self.has_read = False
+        self.may_be_old = False  # a half-read cursor may have given the transaction its snapshot
         self._local = local
         self._target = target
         self._functions = functions
@@ -45,7 +46,7 @@ class Deferred:
 
     def require_unchanged(self) -> None:
         """Call while holding the writer, with nothing in the group that isn't committed."""
-        if self._data_version() == self._version:
+        if self._data_version() == self._version and not self.may_be_old:
             return
         assert self._witness is not None
         self._functions.copy_to(self._witness)
@@ -58,7 +59,8 @@ class Deferred:
             raise rebuild(("OperationalError", "database is locked", 517, "SQLITE_BUSY_SNAPSHOT"))
 
     def reset(self) -> None:
-        self.has_read, self._reads, self._digest = False, [], None
+        self.has_read = self.may_be_old = False
+        self._reads, self._digest = [], None
 
     def close(self) -> None:
         if self._witness is not None:

@@ -51,6 +51,7 @@ class Engine:
         self.transactions = Transactions(local, self.link, self.switches, self._deferred)
         self._streams: weakref.WeakSet[Cursor] = weakref.WeakSet()
         self._behind = False  # a half-read cursor may be pinning a snapshot from before our write
+        self._altered = False  # the local connection may not have seen our own schema change
         self._counting = False
         self._unsent: list[_values.Row] = []
         self._unsent_for: tuple[Cursor, Kind] | None = None
@@ -80,22 +81,30 @@ class Engine:
 
     def execute_many(self, cursor: "Cursor", kind: Kind, rows: Iterable[Any]) -> None:
         self.require_idle()
-        if kind.route is not Route.WRITE or self._runs_locally(kind):
+        writes = place_of(kind.pragma) is Place.WRITE if kind.pragma else kind.route is Route.WRITE
+        if not writes or self._runs_locally(kind):
+            if kind.pragma:  # which acts when it is compiled
+                self._pragma(cursor, kind, kind.pragma, ())
             self._change_locally(cursor, kind, sqlite3.Cursor.executemany, rows)
             return
-        rows, size = iter(rows), 0
-        began = kind.counted and self.transactions.begin_implicitly()
+        rows, size, empty = iter(rows), 0, True
+        began = self._begin_implicitly(kind)
         cursor._count = 0 if kind.counted else -1
+        # The broker undoes the whole of a failed request of these kinds.
+        singly = kind.verb not in _sql.DML or "returning" in kind.sql.lower()
         self._unsent_for = cursor, kind
         try:
             for row in rows:
                 self._unsent_for = cursor, kind
-                self._unsent.append(values := _values.bind(kind, row))
+                self._unsent.append(values := self._bind(kind, row, began))
                 size += sum(8 + len(v) if type(v) in (str, bytes) else 8 for v in values)
                 full = len(self._unsent) >= _CHUNK_ROWS or size >= _CHUNK_BYTES
-                if full or not self.local.connection.in_transaction:
+                if full or singly or not self.local.connection.in_transaction:
                     self._flush(began)
                     size, began = 0, False
+                empty = False
+            if empty:
+                self._require_compiles(kind, began)
         finally:
             try:
                 self._flush(began)
@@ -110,6 +119,10 @@ class Engine:
             )
         if self._unsent:  # the iterator of an `executemany` is using the connection
             self._flush(began=False)
+        if self._altered and not self.local.connection.in_transaction:
+            self._altered = False
+            self.release_snapshots()
+            self.local.refresh()
 
     def send(self, body: bytes, options: Options) -> Outcome:
         """In the open transaction, or as one of its own."""
@@ -155,6 +168,8 @@ class Engine:
         route = kind.route
         if route is Route.CONTROL:
             _values.bind(kind, parameters)
+            if not (kind.locks or self.local.connection.in_transaction):
+                self.release_snapshots()
             self.transactions.control(cursor, kind, not kind.locks or self._in_wal_mode())
             if self.private.names:
                 self.private.after_change()
@@ -172,8 +187,12 @@ class Engine:
             if not (implicit or inside) and self.local.connection.in_transaction:
                 self.local.run("COMMIT")
         elif not self._does_nothing(cursor, kind, parameters):
-            began = implicit and kind.counted and self.transactions.begin_implicitly()
-            self._at_broker(cursor, kind, [_values.bind(kind, parameters)], began)
+            began = implicit and self._begin_implicitly(kind)
+            self._at_broker(cursor, kind, [self._bind(kind, parameters, began)], began)
+
+    def _begin_implicitly(self, kind: Kind) -> bool:
+        self._in_wal_mode()
+        return kind.counted and self.transactions.begin_implicitly()
 
     def _runs_locally(self, kind: Kind) -> bool:
         """Or fails there, with SQLite's own error."""
@@ -213,14 +232,15 @@ class Engine:
         try:
             run(cursor, kind.sql, parameters)
         finally:
-            self.total_changes += total(self.local.connection) - before
+            changed = total(self.local.connection) - before
+            self.total_changes += changed
+            if kind.verb in _sql.DML and (changed or run is _natively):
+                self.changes = changed
+            if changed and kind.verb in ("INSERT", "REPLACE"):
+                self.last_insert, probe = Outcome(), sqlite3.Cursor(self.local.connection)
+                self.local.run("SELECT 1 WHERE 0", cursor=probe)
+                self.last_insert.rowid = probe.lastrowid
         cursor._count = sqlite3.Cursor.rowcount.__get__(cursor)
-        self.changes = self.changes if cursor._count < 0 else cursor._count
-        if kind.verb in ("INSERT", "REPLACE") and cursor._count:
-            self.last_insert = Outcome()
-            self.last_insert.rowid = sqlite3.Cursor.execute(
-                sqlite3.Cursor(self.local.connection), ""
-            ).lastrowid
         if kind.verb in _sql.DDL:
             self.private.after_change()
 
@@ -264,12 +284,16 @@ class Engine:
         first = not self.link.holding
         outcome = self.send(_wire.pack(steps), options)
         if outcome.error:
-            if first and self.link.holding and not self._compiles(kind):
+            if first and self.link.holding and self._compile_locally(kind):
+                self.link.rollback()  # SQLite would have taken no lock for it
                 self._take_back(began)
-            self.changes = self.changes if outcome.changes == 0 else outcome.changes
+            ran = isinstance(outcome.error, sqlite3.IntegrityError) or self.functions.error
+            if ran and kind.verb in _sql.DML:
+                self.changes = outcome.last_changes
             raise outcome.error
         if kind.verb in _sql.DML:
-            self.changes = outcome.rowcount
+            self.changes = outcome.last_changes
+        self._altered |= kind.verb in _sql.DDL
         return outcome
 
     def _flush(self, began: bool) -> None:
@@ -279,16 +303,32 @@ class Engine:
             outcome = self._statement(kind, rows, began)
             cursor._count = (cursor._count or 0) + outcome.rowcount * kind.counted
 
-    def _compiles(self, kind: Kind) -> bool:
+    def _bind(self, kind: Kind, parameters: Any, began: bool) -> _values.Row:
         try:
-            self.local.run(f"EXPLAIN {kind.sql}", (None,) * len(kind.slots))
-        except sqlite3.Error:
-            return False
-        return True
+            return _values.bind(kind, parameters)
+        except Exception:
+            self._require_compiles(kind, began)
+            raise
+
+    def _require_compiles(self, kind: Kind, began: bool) -> None:
+        """SQLite finds that out first, before it begins a transaction or binds anything."""
+        if self.link.holding:
+            explained = f"EXPLAIN {kind.sql}", [(None,) * len(kind.slots)], None
+            error = self.send(_wire.pack([explained]), {}).error
+        else:
+            error = self._compile_locally(kind)
+        if error:
+            self._take_back(began)
+            raise error from None
+
+    def _compile_locally(self, kind: Kind) -> BaseException | None:
+        try:
+            self.local.explain(kind)
+        except sqlite3.Error as error:
+            return error
+        return None
 
     def _take_back(self, began: bool) -> None:
-        """A statement that doesn't compile takes no lock in SQLite, and begins nothing."""
-        self.link.rollback()
         if began:
             self.local.run("ROLLBACK")
 

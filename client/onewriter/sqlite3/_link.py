@@ -34,7 +34,8 @@ class Outcome:
 
     def __init__(self, call: Call | None = None) -> None:
         self.error: BaseException | None = call.error if call else None
-        self.rowcount = self.changes = 0  # the second counts triggers' too
+        self.rowcount = 0
+        self.changes = self.last_changes = 0  # as `total_changes()` and `changes()` count
         self.rowid: int | None = None
         self.rowid_seen = False
         self.columns: tuple[str, ...] = ()
@@ -42,10 +43,10 @@ class Outcome:
         self.rows: tuple[tuple[Any, ...], ...] = ()
         self.rolled_back = False  # SQLite has ended the whole transaction
         if call and call.results and call.error:
-            self.changes, self.rowid, self.rolled_back = call.results[0]
+            self.changes, self.last_changes, self.rowid, self.rolled_back = call.results[0]
         elif call and call.results:
             self.rowcount, self.rowid, self.columns, self.rows, *details = call.results[0]
-            self.types, self.changes = details or ((), 0)
+            self.types, self.changes, self.last_changes = details or ((), 0, 0)
 
     def agrees_with(self, other: "Outcome") -> bool:
         if self.rowid_seen and self.rowid != other.rowid:
@@ -81,14 +82,16 @@ class Link:
 
     def begin(self, flags: int, options: Options) -> None:
         self._borrow()
+        options["patience"] = self.patience
+        self._begin = Call(_wire.BEGIN, flags | _wire.DROP_IN, options=options)
         try:
-            options["patience"] = self.patience
-            self._begin = Call(_wire.BEGIN, flags | _wire.DROP_IN, options=options)
-            if error := self._send(self._begin).error:
-                raise error
+            error = self._send(self._begin).error
         except BaseException:
             self.abandon()
             raise
+        if error:
+            self._end()
+            raise error
         self._ticket, self._history, self._history_bytes = monotonic(), [], 0
         self.holding, self._aborted = True, None
         holders.add(self)
@@ -133,7 +136,8 @@ class Link:
         """`rollback` without waiting, which is safe in a finalizer."""
         if self._driver is not None:
             self._driver.abandon(self._begin.number)
-            self._begin = Call(_wire.BEGIN)
+        # Not back to the pool: the collector may be about to finalize it as well.
+        self._driver, self._begin = None, Call(_wire.BEGIN)
         self._end()
 
     def interrupt(self) -> None:

@@ -1,5 +1,6 @@
 """The real, read-only connection underneath, and the program's hooks on it."""
 
+import itertools
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from onewriter.sqlite3._functions import as_sqlite_would
 from onewriter.sqlite3._kinds import Kind
 
 _LIMIT_SQL_LENGTH = 1
+_serials = itertools.count()
 _execute, _fetch_all = sqlite3.Cursor.execute, sqlite3.Cursor.fetchall
 
 
@@ -56,6 +58,11 @@ class Local:
     def refresh(self) -> None:
         """Notice a new schema or journal mode."""
         self.run("SELECT 1 FROM sqlite_master LIMIT 0")
+
+    def explain(self, kind: Kind) -> list[Any]:
+        """The statement's program. A cached EXPLAIN never notices a new schema, so none is used."""
+        prefix = "" if kind.verb == "EXPLAIN" else "EXPLAIN "
+        return self.run(f"/*{next(_serials)}*/{prefix}{kind.sql}", (None,) * len(kind.slots))
 
     def hook(self, name: str) -> Callable[..., Any]:
         """What SQLite is given in place of the program's callback."""

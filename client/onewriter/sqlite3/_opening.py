@@ -22,7 +22,7 @@ def install(*directories: str | os.PathLike[str]) -> None:
     Call it before any module does `from sqlite3 import connect`.
     """
     cover(os.path.realpath(os.fsdecode(each)) for each in directories)
-    sqlite3.connect = sqlite3.dbapi2.connect = connect_installed  # type: ignore[assignment]
+    sqlite3.connect = sqlite3.dbapi2.connect = connect_installed
 
 
 def cover(real_paths: Iterable[str]) -> None:

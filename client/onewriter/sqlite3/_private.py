@@ -70,8 +70,7 @@ class Private:
 
     def _databases(self, kind: Kind) -> dict[int, bool]:
         """Each database that the statement opens, by number, and whether it writes there."""
-        prefix = "" if kind.verb == "EXPLAIN" else "EXPLAIN "
-        program = self._local.run(prefix + kind.sql, (None,) * len(kind.slots))
+        program = self._local.explain(kind)
         return {step[2]: bool(step[3]) for step in program if step[1] == "Transaction"}
 
 

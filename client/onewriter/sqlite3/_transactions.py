@@ -32,6 +32,7 @@ class Transactions:
             return False
         self._local.trace(f"BEGIN {level}")
         self._local.run("BEGIN")
+        self._deferred.may_be_old = True
         return True
 
     def take_writer(self, *, in_wal_mode: bool) -> None:
@@ -47,6 +48,9 @@ class Transactions:
                 deferred.require_unchanged()
             for depth in range(1, len(self._savepoints) + 1):
                 self._at_broker(_wire.SAVEPOINT, depth)
+        except sqlite3.Error:
+            self._link.rollback()
+            raise
         except BaseException:
             self._link.abandon()
             raise

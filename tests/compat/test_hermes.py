@@ -1,0 +1,85 @@
+"""Hermes Agent 0.19, unmodified and in a virtual environment of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import COMMAND, column, eventually, kill_broker, owner, rows, status
+
+PYTHON = Path(os.environ.get("HERMES_PYTHON") or Path(sys.prefix, "hermes/bin/python"))
+PROGRAMS = Path(__file__).with_name("hermes_programs.py")
+EXAMPLE = Path(__file__).parents[2] / "examples/hermes_vanishing_tasks.py"
+
+
+@pytest.fixture(autouse=True)
+def hermes(home, monkeypatch):
+    if not PYTHON.exists():
+        assert not os.environ.get("CI"), "Hermes must be installed here"
+        pytest.skip("Hermes isn't installed; `make hermes` does that")
+    monkeypatch.setenv("HERMES_HOME", str(home))
+    monkeypatch.setenv("HOME", str(home.parent))
+
+
+def brokered(home, *command):
+    return [*COMMAND, "run", home, "--", *command]
+
+
+def output(*command):
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize("kills", [0, 4])
+def test_16_processes_claim_each_task_once_and_lose_no_message(home, tmp_path, kills):
+    def commits():
+        return sum(file["requests"] for file in status(home)["files"]) if owner(home) else 0
+
+    command = brokered(home, PYTHON, PROGRAMS, "crowd", "16", tmp_path / "finish")
+    with open(tmp_path / "errors", "w") as errors:
+        crowd = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+    with crowd:
+        try:
+            for left in range(kills, -1, -1):
+                eventually(lambda: crowd.poll() is not None or commits() > (200 if kills else 1000))
+                if left:
+                    kill_broker(home)
+        finally:
+            (tmp_path / "finish").touch()
+        reports = [json.loads(line) for line in crowd.stdout]
+    assert ((tmp_path / "errors").read_text(), len(reports)) == ("", 16)
+    board, state = home / "kanban.db", home / "state.db"
+    claims = sorted((task, each["name"]) for each in reports for task in each["claimed"])
+    assert claims == rows(board, "SELECT id, result FROM tasks WHERE status = 'done' ORDER BY id")
+    claimed = column(board, "SELECT task_id FROM task_events WHERE kind = 'claimed' ORDER BY 1")
+    assert claimed == [task for task, _ in claims]
+    made = sorted((each["name"], n) for each in reports for n in range(each["rounds"]))
+    assert sorted(column(board, "SELECT title FROM tasks")) == sorted(f"{w} {n}" for w, n in made)
+    numbered = "SELECT session_id, CAST(substr(content, 9) AS INTEGER) FROM messages ORDER BY 1, id"
+    assert rows(state, numbered) == made
+
+
+def test_its_command_line(home):
+    command = PYTHON.with_name("hermes"), "kanban"
+    output(*brokered(home, *command, "create", "write the report"))
+    assert "write the report" in output(*brokered(home, *command, "list"))
+    assert "_onewriter" in column(home / "kanban.db", "SELECT name FROM sqlite_master")
+
+
+def test_a_home_that_plain_hermes_wrote_is_adopted_and_can_be_given_back(home):
+    for name in "old", "doomed":
+        output(PYTHON, PROGRAMS, "converse", name)
+    output(*brokered(home, PYTHON, PROGRAMS, "converse", "new"))
+    assert output(*brokered(home, PYTHON, PROGRAMS, "search", "doomed")) == "new old\n"
+    output(*COMMAND, "stop", home)
+    output(PYTHON, PROGRAMS, "converse", "later")
+    assert output(PYTHON, PROGRAMS, "search", "new") == "later old\n"
+    assert column(home / "state.db", "PRAGMA integrity_check") == ["ok"]
+
+
+def test_no_task_vanishes(home):
+    assert "10 are there" in output(*brokered(home, PYTHON, EXAMPLE, home))

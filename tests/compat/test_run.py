@@ -1,0 +1,79 @@
+"""`onewriter run`, on programs that know nothing of it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import cli, column, file_status, owner
+
+PROGRAM = """if 1:
+    import sqlite3, sys
+    from sqlite3.dbapi2 import connect
+    for opener, path in zip([sqlite3.connect, connect], sys.argv[1:]):
+        with opener(path) as db:
+            db.execute("CREATE TABLE IF NOT EXISTS t(v)")
+            db.execute("INSERT INTO t VALUES (1)")
+"""
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """Another virtual environment, with a sitecustomize of its own and none of our packages."""
+    environment = tmp_path_factory.mktemp("bare")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    [packages] = environment.glob("lib/*/site-packages")
+    (packages / "sitecustomize.py").write_text("print('customized')")
+    return environment / "bin" / "python"
+
+
+def test_a_grandchild_in_another_environment_is_brokered_under_dir_alone(home, bare_python):
+    inside, outside = home / "a.db", home.with_name("outside.db")
+    parent = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]) or 5)"
+    command = bare_python, "-c", parent, bare_python, "-c", PROGRAM
+    done = cli("run", home, "--", *command, inside, outside)
+    assert (done.returncode, done.stdout) == (5, "customized\n" * 2), done.stderr
+    first = owner(home)
+    assert cli("run", home, "--", *command, outside, inside).returncode == 5
+    assert (owner(home), file_status(inside)["foreign_commits"]) == (first, 0)
+    assert column(inside, "PRAGMA journal_mode") == ["wal"]
+    assert column(outside, "SELECT name FROM sqlite_master") == ["t"]
+    assert column(inside, "SELECT v FROM t") == column(outside, "SELECT v FROM t") == [1, 1]
+
+
+def test_a_python_that_cannot_load_our_packages_is_told_what_to_install(home, bare_python):
+    (home / "zmq.py").write_text("raise ImportError('built for another Python')")
+    (home / "program.py").write_text(PROGRAM)
+    command = "run", home, "--", bare_python, home / "program.py", ":memory:"
+    assert cli(*command).returncode == 0
+    done = cli(*command, home / "a.db")
+    assert f"{bare_python} -m pip install pyzmq msgpack" in done.stderr
+    assert not (home / "a.db").exists()
+
+
+def test_the_programs_own_packages_are_not_shadowed(home, bare_python):
+    done = cli("run", home, "--", bare_python, "-c", "import sqlite3, click")
+    assert "No module named 'click'" in done.stderr
+
+
+def test_the_printed_environment_does_the_same(home, bare_python):
+    lines = cli("run", home, "--print-environment", "--idle-exit", 30).stdout
+    assert 'ONEWRITER_IDLE_EXIT="30.0"' in lines
+    script = f'set -a\n{lines}\nexec "$@"'
+    subprocess.run(
+        ["sh", "-c", script, "sh", bare_python, "-c", PROGRAM, home / "a.db"], check=True
+    )
+    assert file_status(home / "a.db")["requests"]
+
+
+def test_install_does_the_same_from_inside(home, spawn):
+    code = f"import onewriter.sqlite3; onewriter.sqlite3.install({str(home)!r})\n{PROGRAM}"
+    assert spawn(code, home / "a.db").wait() == 0
+    assert file_status(home / "a.db")["requests"]
+
+
+def test_bad_usage_gets_one_line(home):
+    for arguments, status in [([], 2), (["--", "no-such-command"], 127), (["--", os.devnull], 126)]:
+        done = cli("run", home, *arguments)
+        assert (done.returncode, done.stderr.count("\n")) == (status, 1)

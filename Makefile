@@ -2,13 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench clean
+.PHONY: demo test hermes lint soak bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/task_board.py
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -q -n 3
+
+hermes: $(VENV)/hermes/.installed
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -20,7 +22,7 @@ soak: $(VENV)/.tools
 	mkdir -p $(VENV)/corpus
 	MSGPACK_PUREPYTHON=1 $(BIN)/python -m tests.faults.decoding $(VENV)/corpus -max_total_time=60
 	$(BIN)/python -m tests.faults.decoding $(VENV)/corpus -max_total_time=60
-	SOAK=1 $(BIN)/python -m pytest -q -rP --timeout 7200 tests/faults
+	SOAK=1 $(BIN)/python -m pytest -q -rP --show-capture=stdout --timeout 7200 tests/faults
 
 bench: $(VENV)/.product
 	$(BIN)/onewriter bench
@@ -35,4 +37,9 @@ $(VENV)/.product: pyproject.toml
 
 $(VENV)/.tools: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(VENV)/hermes/.installed: | $(VENV)/.product
+	$(PYTHON) -m venv $(VENV)/hermes
+	$(VENV)/hermes/bin/python -m pip install --quiet --disable-pip-version-check hermes-agent==0.19.0
 	touch $@

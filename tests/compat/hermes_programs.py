@@ -38,7 +38,7 @@ def crowd(count, finish):
                 traceback.print_exc()
                 os._exit(1)
             os._exit(0)
-    sys.exit(any([os.wait()[1] for _ in range(int(count))]))
+    sys.exit(sum(os.wait()[1] for _ in range(int(count))) > 0)
 
 
 def converse(name):

@@ -1,6 +1,5 @@
 """What the drop-in adds to the standard module's behaviour, and where it refuses."""
 
-import gc
 import os
 import shutil
 import sqlite3 as standard
@@ -177,16 +176,18 @@ def test_the_main_file_is_complete_once_the_last_connection_anywhere_closes(conn
 
 
 def test_a_dropped_connection_frees_its_transaction_and_its_descriptors(connect, path):
+    def drop_some():
+        for _ in range(15):
+            sqlite3.connect(path).execute(INSERT, ("dropped",))
+        with kept:
+            kept.execute(INSERT, ("kept",))
+
     kept = connect()
-    for number in range(30):
-        sqlite3.connect(path).execute(INSERT, ("dropped",))
-        if number == 9:
-            gc.collect()
-            before = len(os.listdir("/dev/fd"))
-    with kept:
-        kept.execute(INSERT, ("kept",))
-    assert values(kept) == ["kept"]
-    assert len(os.listdir("/dev/fd")) <= before + 2
+    drop_some()
+    before = len(os.listdir("/dev/fd"))
+    drop_some()
+    assert values(kept) == ["kept", "kept"]
+    eventually(lambda: len(os.listdir("/dev/fd")) <= before + 2)
 
 
 def test_reads_follow_sidecars_that_were_deleted_under_a_reader(connect, path):

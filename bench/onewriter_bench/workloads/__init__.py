@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onewriter_bench.workloads import hermes
 from onewriter_bench.workloads.appends import Appends
 from onewriter_bench.workloads.board import Board
 from onewriter_bench.workloads.claims import BatchClaims, InteractiveClaims
@@ -16,4 +17,5 @@ WORKLOADS: tuple[Workload[Any], ...] = (
     Board(),
     LoneInserts(),
     Appends(),
+    *([hermes.Hermes()] if hermes.INSTALLED else []),
 )

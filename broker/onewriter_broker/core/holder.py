@@ -222,7 +222,7 @@ class Holder:
         state.seated = True
         for job in (state.first, *state.history):
             before, job.ran = job.outcome, True
-            if self._run(job, first) is not Ran.DONE or job.outcome != before:
+            if self._run(job, first) is not Ran.DONE or not job.has_outcome(before):
                 job.outcome = before
                 return False
         return True

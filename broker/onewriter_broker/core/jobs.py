@@ -99,6 +99,12 @@ class Job:
             return self.succeeded or not self.option("keep")
         return self.op == _wire.ROLLBACK
 
+    def has_outcome(self, outcome: bytes) -> bool:
+        """A drop-in's counts of changes don't count: FTS5's depend on when it last flushed."""
+        if self.outcome == outcome or not self.flags & _wire.DROP_IN:
+            return self.outcome == outcome
+        return _essence(self.outcome) == _essence(outcome)
+
     def statement(self) -> str:
         """Its first statement, for people, with every literal hidden."""
         try:
@@ -107,6 +113,11 @@ class Job:
             return ""
         words = ["?" if token[0] in "'\"0123456789" else token for token in _sql.tokens(sql[:400])]
         return " ".join(words)[:120]
+
+
+def _essence(outcome: bytes) -> bytes:
+    status, value = _wire.unpack(outcome)
+    return _wire.pack([result[:4] for result in value] if status == _wire.OK else value[:4])
 
 
 class Transaction:

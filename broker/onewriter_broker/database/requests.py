@@ -215,7 +215,8 @@ class Requests:
             executor.write_blob(*blob)
             job.wrote = True
         last = results[-1] if results else (0, None, (), ())
-        return [(*last, executor.types, self._db.total_changes() - before, self._db.changes())]
+        changes = self._db.total_changes() - before
+        return [(*last, executor.types, changes, changes and self._db.changes())]
 
     def _control(self, job: Job, first: bool) -> Ran:
         if job.op == _wire.BEGIN:

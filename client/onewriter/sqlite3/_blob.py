@@ -21,7 +21,7 @@ class Blob:
         outcome = engine.send(_wire.pack([(f"{sql} WHERE rowid = ?", [(rowid,)], None)]), {})
         if outcome.error or not outcome.rows:
             raise outcome.error or sqlite3.OperationalError(f"no such rowid: {rowid}")
-        self._changes = engine.total_changes
+        self._changes = engine.counters.total
         self._copy: Any = sqlite3.Connection(":memory:", check_same_thread=False)
         self._copy.execute("CREATE TABLE copy AS SELECT ? AS value", outcome.rows[0])
         self._blob = self._copy.blobopen("copy", "value", 1, readonly=readonly)
@@ -80,11 +80,11 @@ class Blob:
 
     def _current(self) -> Any:
         """SQLite ends a blob whose row changes. Which row a statement changed isn't known here."""
-        if self._open() is not None and self._engine.total_changes != self._changes:
+        if self._open() is not None and self._engine.counters.total != self._changes:
             fresh = Blob(self._connection, self._engine, self._place, readonly=True)
             if fresh._blob[:] != self._blob[:]:
                 raise sqlite3.OperationalError("query aborted")
-            self._changes = self._engine.total_changes
+            self._changes = self._engine.counters.total
         return self._blob
 
     def _send(self, offset: int, data: bytes) -> None:

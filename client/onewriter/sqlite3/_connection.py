@@ -49,7 +49,7 @@ class Connection(sqlite3.Connection):
     @property
     def total_changes(self) -> int:
         standard = super().total_changes
-        return self._onewriter.total_changes if self._onewriter else standard
+        return self._onewriter.counters.total if self._onewriter else standard
 
     @property
     def isolation_level(self) -> Any:
@@ -244,6 +244,7 @@ class Connection(sqlite3.Connection):
     def _require_committed(self, call: str) -> None:
         if (engine := self._onewriter) is None or engine.closed:
             return
+        super().cursor()  # for its errors: a closed connection, or another thread
         if engine.link.holding or engine.presence.is_stale():
             raise sqlite3.NotSupportedError(
                 f"{call} reads the file that this connection opened, so it would miss an open"

@@ -57,7 +57,7 @@ class Cursor(sqlite3.Cursor):
                 engine.execute(self, kind_of(sql), parameters, implicit=True)
             finally:
                 self._running = False
-            self._insert = engine.last_insert
+            self._insert = engine.counters.last_insert
         return self
 
     def executemany(self, sql: str, rows: Iterable[Any], /) -> "Cursor":

@@ -12,6 +12,7 @@ from typing import Any
 
 from onewriter._errors import rebuild
 from onewriter.sqlite3 import _targets, _values
+from onewriter.sqlite3._counters import Counters
 from onewriter.sqlite3._functions import Functions
 from onewriter.sqlite3._kinds import Kind, Route
 from onewriter.sqlite3._local import Local
@@ -20,12 +21,15 @@ _MAX_READS = 1000
 
 
 class Deferred:
-    def __init__(self, local: Local, target: _targets.Target, functions: Functions) -> None:
+    def __init__(
+        self, local: Local, target: _targets.Target, functions: Functions, counters: Counters
+    ) -> None:
         self.has_read = False
         self.may_be_old = False  # a half-read cursor may have given the transaction its snapshot
         self._local = local
         self._target = target
         self._functions = functions
+        self._counters = counters
         self._witness: sqlite3.Connection | None = None
         self._version = 0
         self._reads: list[tuple[str, _values.Row]] = []
@@ -49,6 +53,7 @@ class Deferred:
         if self._data_version() == self._version and not self.may_be_old:
             return
         assert self._witness is not None
+        self._counters.define_on(self._witness)
         self._functions.copy_to(self._witness)
         try:
             then = self._digest or self._read_again(self._local.connection)

@@ -6,12 +6,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from onewriter import _sql, _wire
 from onewriter._statements import describing
 from onewriter.sqlite3 import _targets, _values
+from onewriter.sqlite3._counters import Counters
 from onewriter.sqlite3._deferred import Deferred
 from onewriter.sqlite3._functions import Functions
 from onewriter.sqlite3._kinds import Kind, Route, kind_of
@@ -44,10 +44,9 @@ class Engine:
         self.link = Link(target.path, self.functions, float(target.timeout))
         self.switches = Switches(local)
         self.private = Private(local, scope)
-        self.last_insert = Outcome()
-        self.changes = self.total_changes = 0
+        self.counters = Counters()
         self.base_can_write = False  # a subclass opened it, and only `query_only` stops it
-        self._deferred = Deferred(local, target, self.functions)
+        self._deferred = Deferred(local, target, self.functions, self.counters)
         self.transactions = Transactions(local, self.link, self.switches, self._deferred)
         self._streams: weakref.WeakSet[Cursor] = weakref.WeakSet()
         self._behind = False  # a half-read cursor may be pinning a snapshot from before our write
@@ -83,9 +82,7 @@ class Engine:
         self.require_idle()
         writes = place_of(kind.pragma) is Place.WRITE if kind.pragma else kind.route is Route.WRITE
         if not writes or self._runs_locally(kind):
-            if kind.pragma:  # which acts when it is compiled
-                self._pragma(cursor, kind, kind.pragma, ())
-            self._change_locally(cursor, kind, sqlite3.Cursor.executemany, rows)
+            self._change_many_locally(cursor, kind, rows)
             return
         rows, size, empty = iter(rows), 0, True
         began = self._begin_implicitly(kind)
@@ -146,9 +143,7 @@ class Engine:
         self.presence.look_at = 0.0
         if not self.presence.shm:
             self.presence.is_stale()
-        self.total_changes += outcome.changes
-        if outcome.rowid is not None:
-            self.last_insert = outcome
+        self.counters.note(outcome)
         return outcome
 
     def release_snapshots(self) -> None:
@@ -183,7 +178,7 @@ class Engine:
             self._read(cursor, kind, parameters)
         elif self._runs_locally(kind):
             inside = self.local.connection.in_transaction
-            self._change_locally(cursor, kind, _natively, parameters)
+            self._change_locally(cursor, kind, parameters)
             if not (implicit or inside) and self.local.connection.in_transaction:
                 self.local.run("COMMIT")
         elif not self._does_nothing(cursor, kind, parameters):
@@ -222,27 +217,37 @@ class Engine:
         if not self.presence.shm:
             self.presence.is_stale()  # the read may have mapped the WAL index
 
-    def _change_locally(self, cursor: "Cursor", kind: Kind, run: Any, parameters: Any) -> None:
+    def _change_locally(self, cursor: "Cursor", kind: Kind, parameters: Any) -> None:
         if self._behind:
             self.release_snapshots()
         if kind.reads_counters:
             self._count_locally()
-        total = sqlite3.Connection.total_changes.__get__
+        total, outcome = sqlite3.Connection.total_changes.__get__, Outcome()
         before = total(self.local.connection)
         try:
-            run(cursor, kind.sql, parameters)
+            _natively(cursor, kind.sql, parameters)
         finally:
-            changed = total(self.local.connection) - before
-            self.total_changes += changed
-            if kind.verb in _sql.DML and (changed or run is _natively):
-                self.changes = changed
-            if changed and kind.verb in ("INSERT", "REPLACE"):
-                self.last_insert, probe = Outcome(), sqlite3.Cursor(self.local.connection)
+            outcome.changes = total(self.local.connection) - before
+            if outcome.changes and kind.verb in ("INSERT", "REPLACE"):
+                probe = sqlite3.Cursor(self.local.connection)
                 self.local.run("SELECT 1 WHERE 0", cursor=probe)
-                self.last_insert.rowid = probe.lastrowid
+                outcome.rowid = probe.lastrowid
+            self.counters.note(outcome)
+            if kind.verb in _sql.DML:
+                self.counters.changes = outcome.changes
         cursor._count = sqlite3.Cursor.rowcount.__get__(cursor)
         if kind.verb in _sql.DDL:
             self.private.after_change()
+
+    def _change_many_locally(self, cursor: "Cursor", kind: Kind, rows: Iterable[Any]) -> None:
+        if kind.pragma:  # which acts when it is compiled
+            self._pragma(cursor, kind, kind.pragma, ())
+        sqlite3.Cursor.executemany(cursor, kind.sql, ())  # for its errors, and its BEGIN
+        count = 0
+        for row in rows:
+            self._change_locally(cursor, kind, row)
+            count += cursor._count or 0
+        cursor._count = count if kind.counted else -1
 
     def _does_nothing(self, cursor: "Cursor", kind: Kind, parameters: Any) -> bool:
         """Programs start with `CREATE ... IF NOT EXISTS`, which in SQLite waits for no writer."""
@@ -273,8 +278,7 @@ class Engine:
         self.local.announce(kind, rows)
         options: Options = {}
         if kind.reads_counters:
-            self.last_insert.rowid_seen = True
-            options["counters"] = self.last_insert.rowid or 0, self.changes, self.total_changes
+            options["counters"] = self.counters.rowid(), self.counters.changes, self.counters.total
         steps = [(kind.sql, rows, None)]
         if kind.verb == "VACUUM":
             self.release_snapshots()
@@ -289,10 +293,10 @@ class Engine:
                 self._take_back(began)
             ran = isinstance(outcome.error, sqlite3.IntegrityError) or self.functions.error
             if ran and kind.verb in _sql.DML:
-                self.changes = outcome.last_changes
+                self.counters.changes = outcome.last_changes
             raise outcome.error
         if kind.verb in _sql.DML:
-            self.changes = outcome.last_changes
+            self.counters.changes = outcome.last_changes
         self._altered |= kind.verb in _sql.DDL
         return outcome
 
@@ -384,17 +388,7 @@ class Engine:
 
     def _count_locally(self) -> None:
         """The local connection makes none of the writes that these functions tell of."""
-        if self._counting:
-            return
-        self.release_snapshots()
-        engine, define = weakref.proxy(self), sqlite3.Connection.create_function
-
-        def last_insert_rowid() -> int:
-            engine.last_insert.rowid_seen = True
-            return int(engine.last_insert.rowid or 0)
-
-        with suppress(sqlite3.OperationalError):
-            define(self.local.connection, "last_insert_rowid", 0, last_insert_rowid)
-            define(self.local.connection, "changes", 0, lambda: engine.changes)
-            define(self.local.connection, "total_changes", 0, lambda: engine.total_changes)
+        if not self._counting:
+            self.release_snapshots()  # a function can't be replaced while a statement is running
+            self.counters.define_on(self.local.connection)
             self._counting = True

@@ -1,0 +1,99 @@
+"""Hermes Agent's own code, unmodified: plainly, and with its `sqlite3.connect` brokered."""
+
+import importlib
+import importlib.util
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import onewriter.sqlite3
+from onewriter_bench.audit import require_same
+from onewriter_bench.contenders.brokered import serving
+from onewriter_bench.contenders.interface import Contender
+from onewriter_bench.meter import Ack
+from onewriter_bench.workloads.interface import Part, Workload
+
+INSTALLED = importlib.util.find_spec("hermes_cli") is not None
+
+_BOARD = "kanban.db"
+_STEPS = ("created", "claimed", "completed")
+
+
+def _kanban(home: Path) -> Any:
+    os.environ["HERMES_HOME"] = str(home)
+    return importlib.import_module("hermes_cli.kanban_db")
+
+
+class _Plain(Contender[Path]):
+    name = "direct"
+    errors = (sqlite3.OperationalError,)
+
+    def inspect(self, directory: Path) -> AbstractContextManager[Path]:
+        return nullcontext(directory)
+
+    @contextmanager
+    def serve(self, directory: Path) -> Iterator[Callable[[], None]]:
+        """Plain Hermes loses commits unless some other process keeps the file open."""
+        with closing(sqlite3.connect(directory / _BOARD)) as keeper:
+            keeper.execute("SELECT count(*) FROM tasks").fetchall()
+            yield lambda: None
+
+    def connect(self, directory: Path) -> AbstractContextManager[Path]:
+        kanban = _kanban(directory)
+        check = kanban._check_file_length_invariant
+
+        def forgiving(connection: object) -> None:
+            with suppress(sqlite3.DatabaseError):  # a false alarm, after the commit
+                check(connection)
+
+        kanban._check_file_length_invariant = forgiving
+        return nullcontext(directory)
+
+
+class _Brokered(Contender[Path]):
+    name = "onewriter"
+    errors = (sqlite3.OperationalError,)
+
+    def inspect(self, directory: Path) -> AbstractContextManager[Path]:
+        return nullcontext(directory)
+
+    def serve(self, directory: Path) -> AbstractContextManager[Callable[[], None]]:
+        return serving(directory)
+
+    def connect(self, directory: Path) -> AbstractContextManager[Path]:
+        onewriter.sqlite3.install(directory)
+        return nullcontext(directory)
+
+
+class Hermes(Workload[Path]):
+    name = "hermes"
+    contenders = (_Plain(), _Brokered())
+
+    def prepare(self, session: Path) -> None:
+        _kanban(session).connect(session / _BOARD).close()
+
+    def part(self, session: Path, client: int, clients: int) -> Part:
+        kanban, task, done = _kanban(session), "", 0
+
+        def advance(sequence: int) -> Ack:
+            nonlocal task, done
+            step = _STEPS[done % len(_STEPS)]
+            with closing(kanban.connect(session / _BOARD)) as board:
+                if step == "created":
+                    task = kanban.create_task(board, title=f"{client} {sequence}", assignee="w")
+                elif step == "claimed":
+                    kanban.claim_task(board, task)
+                else:
+                    kanban.complete_task(board, task, result="done")
+            done += 1
+            return task, step
+
+        return lambda meter: meter.repeat(advance)
+
+    def check(self, session: Path, acks: list[Ack]) -> None:
+        with closing(sqlite3.connect(session / _BOARD)) as board:
+            query = "SELECT task_id, kind FROM task_events WHERE kind IN (?, ?, ?)"
+            require_same("task events", acks, board.execute(query, _STEPS).fetchall())

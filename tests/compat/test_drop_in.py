@@ -11,6 +11,7 @@ import pytest
 
 import onewriter
 from onewriter import sqlite3
+from tests.broker import live_files
 from tests.support import FOREVER, column, eventually, file_status, kill_broker, status
 
 INSERT = "INSERT INTO t(v) VALUES (?)"
@@ -275,6 +276,27 @@ def test_a_transaction_outlives_its_broker_if_what_it_saw_still_holds(connect, h
         connection.execute(INSERT, ("second",))
         connection.commit()
     assert values(connection) == (["other"] if overtaken else ["first", "second"])
+
+
+def test_a_replay_checks_again_what_a_deferred_transaction_had_read(connect, home):
+    connection, other = connect(home / "a.db"), connect(home / "a.db", isolation_level=None)
+    connection.execute("BEGIN")
+    assert values(connection) == []
+    connection.execute(INSERT, ("only if empty",))
+    kill_broker(home)
+    other.execute(INSERT, ("other",))
+    with pytest.raises(onewriter.Unavailable, match="rolled back"):
+        connection.commit()
+    assert values(other) == ["other"]
+
+
+def test_the_journal_of_a_writer_that_died_is_rolled_back(path):
+    halfway = (
+        "PRAGMA cache_size=1; BEGIN; UPDATE accounts SET balance = 1, padding = randomblob(999)"
+    )
+    live_files.sql(path, live_files.BANK + halfway, crash=True)
+    with closing(sqlite3.connect(path)) as connection:
+        assert connection.execute(live_files.AUDIT).fetchall() == [(0, 0)]
 
 
 def test_the_file_is_longer_than_any_checkpoint_makes_it(connect, path):

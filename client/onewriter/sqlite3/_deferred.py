@@ -10,7 +10,6 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Any
 
-from onewriter._errors import rebuild
 from onewriter.sqlite3 import _targets, _values
 from onewriter.sqlite3._counters import Counters
 from onewriter.sqlite3._functions import Functions
@@ -32,6 +31,7 @@ class Deferred:
         self._counters = counters
         self._witness: sqlite3.Connection | None = None
         self._version = 0
+        self._spoiled = False
         self._reads: list[tuple[str, _values.Row]] = []
         self._digest: bytes | None = None
 
@@ -41,30 +41,34 @@ class Deferred:
             self.has_read = True
 
     def note(self, kind: Kind, parameters: Any, columns: int) -> None:
+        if self._digest is not None:  # its snapshot may have been given up since the earlier ones
+            self._spoiled = True
         if len(self._reads) <= _MAX_READS:
             self._reads.append((_raw(kind, columns), _values.bind(kind, parameters)))
 
     def freeze(self) -> None:
-        """Take what was read from the snapshot now, since that is about to be given up."""
+        """Take what was read from the snapshot now, while there is one."""
         self._digest = self._digest or self._read_again(self._local.connection)
 
-    def require_unchanged(self) -> None:
+    def still_holds(self) -> bool:
         """Call while holding the writer, with nothing in the group that isn't committed."""
-        if self._data_version() == self._version and not self.may_be_old:
-            return
+        if not self.has_read or (self._data_version() == self._version and not self.may_be_old):
+            return True
+        if self._spoiled:
+            return False
         assert self._witness is not None
         self._counters.define_on(self._witness)
         self._functions.copy_to(self._witness)
         try:
-            then = self._digest or self._read_again(self._local.connection)
-            same = len(self._reads) <= _MAX_READS and then == self._read_again(self._witness)
+            self.freeze()
+            return len(self._reads) <= _MAX_READS and self._digest == self._read_again(
+                self._witness
+            )
         except sqlite3.Error:
-            same = False
-        if not same:
-            raise rebuild(("OperationalError", "database is locked", 517, "SQLITE_BUSY_SNAPSHOT"))
+            return False
 
     def reset(self) -> None:
-        self.has_read = self.may_be_old = False
+        self.has_read = self.may_be_old = self._spoiled = False
         self._reads, self._digest = [], None
 
     def close(self) -> None:

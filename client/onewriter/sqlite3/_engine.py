@@ -15,7 +15,7 @@ from onewriter.sqlite3._counters import Counters
 from onewriter.sqlite3._deferred import Deferred
 from onewriter.sqlite3._functions import Functions
 from onewriter.sqlite3._kinds import Kind, Route, kind_of
-from onewriter.sqlite3._link import Link, Options, Outcome
+from onewriter.sqlite3._link import NOTHING, Link, Options, Outcome
 from onewriter.sqlite3._local import Local
 from onewriter.sqlite3._pragmas import Place, Switches, place_of
 from onewriter.sqlite3._presence import Presence
@@ -57,6 +57,8 @@ class Engine:
         self._process = os.getpid()
         self.presence = Presence.enter(target.path)
         self.closed = False
+        if os.path.exists(target.path + "-journal"):
+            self._recover()
 
     def close(self) -> None:
         if not self.closed and self._process == os.getpid():
@@ -152,6 +154,14 @@ class Engine:
             cursor._read_ahead()
         self._streams.clear()
         self._behind = False
+
+    def _recover(self) -> None:
+        """A writer that died may have left a journal, which a read-only connection can't undo."""
+        try:
+            self.local.refresh()
+        except sqlite3.Error as error:
+            if "readonly" in str(error):
+                self.link.write(0, NOTHING, {})
 
     def _in_wal_mode(self) -> bool:
         """If not, any local reader would keep the broker from switching, and so lets go."""

@@ -8,11 +8,12 @@ import gc
 import sqlite3
 import threading
 import weakref
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from onewriter import _wire
-from onewriter._errors import Error, Unavailable, describe, rebuild
+from onewriter._errors import Error, OutcomeUnknown, Unavailable, describe, rebuild
 from onewriter._session import Call
 from onewriter.sqlite3 import _pool
 from onewriter.sqlite3._functions import Functions
@@ -25,6 +26,7 @@ NOTHING = _wire.pack(())
 
 _MAX_HISTORY = 16 << 20
 _MAX_REPLAYS = 20
+_REPLAY_PATIENCE = 30.0
 
 holders: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
@@ -66,6 +68,7 @@ class Link:
         self._driver: Driver | None = None
         self._begin = Call(_wire.BEGIN)
         self._ticket = 0.0
+        self._precondition: Callable[[], bool] = bool
         self._history: list[tuple[int, bytes, Options | None, Outcome]] | None = None
         self._history_bytes = 0
         self._aborted: BaseException | None = None
@@ -80,7 +83,8 @@ class Link:
         finally:
             self._give_back()
 
-    def begin(self, flags: int, options: Options) -> None:
+    def begin(self, flags: int, options: Options, precondition: Callable[[], bool]) -> None:
+        """A replay goes on only if `precondition` holds once it has the writer."""
         self._borrow()
         options["patience"] = self.patience
         self._begin = Call(_wire.BEGIN, flags | _wire.DROP_IN, options=options)
@@ -93,6 +97,7 @@ class Link:
             self._end()
             raise error
         self._ticket, self._history, self._history_bytes = monotonic(), [], 0
+        self._precondition = precondition
         self.holding, self._aborted = True, None
         holders.add(self)
 
@@ -154,6 +159,10 @@ class Link:
         self.running, self._interrupted = call, False
         try:
             self._driver.converse(call, self._functions.evaluate)
+        except BaseException:
+            if call.transaction:  # the driver has given it up, though a COMMIT may have got through
+                self._aborted = _cut_short(call, self.path)
+            raise
         finally:
             self.running = None
         outcome = Outcome(call)
@@ -171,9 +180,13 @@ class Link:
     def _replay(self) -> Outcome | None:
         """None if the transaction stands where it stood, or else the outcome that differed."""
         assert self._history is not None
-        options = {"ticket": self._ticket, "alone": bool((self._begin.options or {}).get("alone"))}
+        patience = max(self.patience, _REPLAY_PATIENCE)
+        options = {**(self._begin.options or {}), "ticket": self._ticket, "patience": patience}
         self._begin = Call(_wire.BEGIN, self._begin.flags, options=options)
-        if (outcome := self._send(self._begin)).error:
+        if self._send(self._begin).error:
+            return Outcome()
+        if not self._precondition():
+            self._within(_wire.ROLLBACK, b"", None)
             return Outcome()
         for op, body, its_options, before in self._history:
             if not before.agrees_with(outcome := self._within(op, body, its_options)):
@@ -211,6 +224,12 @@ class Link:
         self.holding, self._history = False, None
         holders.discard(self)
         self._give_back()
+
+
+def _cut_short(call: Call, path: str) -> Error:
+    if call.op == _wire.COMMIT:
+        return OutcomeUnknown(f"a commit to {path} was interrupted; look before repeating it")
+    return Unavailable(f"the transaction on {path} was interrupted; nothing of it was applied")
 
 
 def snapshot_of_holders() -> list[Link]:

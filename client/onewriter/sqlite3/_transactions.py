@@ -8,11 +8,14 @@ import sqlite3
 from collections.abc import Callable
 
 from onewriter import _sql, _wire
+from onewriter._errors import rebuild
 from onewriter.sqlite3._deferred import Deferred
 from onewriter.sqlite3._kinds import Kind
 from onewriter.sqlite3._link import Link, Options
 from onewriter.sqlite3._local import Local
 from onewriter.sqlite3._pragmas import Switches
+
+_STALE_SNAPSHOT = "OperationalError", "database is locked", 517, "SQLITE_BUSY_SNAPSHOT"
 
 
 class Transactions:
@@ -42,10 +45,10 @@ class Transactions:
             options["alone"] = True
             if not in_wal_mode:
                 self._give_up_snapshot()
-        self._link.begin(self._switches.flags, options)
+        self._link.begin(self._switches.flags, options, deferred.still_holds)
         try:
-            if deferred.has_read:
-                deferred.require_unchanged()
+            if not deferred.still_holds():
+                raise rebuild(_STALE_SNAPSHOT)
             for depth in range(1, len(self._savepoints) + 1):
                 self._at_broker(_wire.SAVEPOINT, depth)
         except sqlite3.Error:

@@ -62,7 +62,11 @@ class Reader:
             uri = Path(self.real).as_uri() + ("?mode=ro&immutable=1" if immutable else "?mode=ro")
         with _opening:
             self.connection = sqlite3.Connection(  # `connect` may be the drop-in's
-                uri, min(timeout, 2e6), isolation_level=None, check_same_thread=False, uri=True
+                uri,
+                timeout=min(timeout, 2e6),
+                isolation_level=None,
+                check_same_thread=False,
+                uri=True,
             )
             self.connection.row_factory = sqlite3.Row
             self.cursor = self.connection.cursor()

@@ -60,7 +60,7 @@ class Result:
 def describing(columns: tuple[str, ...]) -> str:
     """A statement that gives a cursor these columns, and no rows."""
     names = ", ".join(f"NULL AS {_sql.quoted(name)}" for name in columns)
-    return f"SELECT {names} WHERE 0" if columns else ""
+    return f"SELECT {names} WHERE 0"
 
 
 @lru_cache(maxsize=256)

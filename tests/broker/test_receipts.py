@@ -1,5 +1,6 @@
 """Keys, restarts, and the table of receipts. tests/faults has the crashes in mid-commit."""
 
+import os
 import signal
 import sqlite3
 from contextlib import closing
@@ -159,6 +160,7 @@ def test_a_broker_that_never_answers_gives_outcome_unknown_and_never_applies_lat
         db.execute(CREATE)
         hasty.execute("SELECT 1")
         broker.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, broker.pid, os.WSTOPPED)
         with pytest.raises(onewriter.OutcomeUnknown):
             hasty.execute(INSERT, ("late",))
         broker.process.send_signal(signal.SIGCONT)

@@ -2,12 +2,14 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+ABOUT_WARNINGS = re.compile(r"DeprecationWarning not triggered|cm\.filename")
 KNOWN = {
     "BackupTests.test_modifying_progress": "it counts pages, and _onewriter has one",
     "BackupTests.test_progress": "it counts pages, and _onewriter has one",
@@ -30,6 +32,7 @@ def test_all_pass_but_for_the_known_differences(home):
         pytest.skip("this Python has no test.test_sqlite3")
     runner = Path(__file__).with_name("cpython_runner.py")
     result = json.loads(subprocess.check_output([sys.executable, runner, home]).splitlines()[-1])
-    assert len(result["problems"]) < 0.05 * result["ran"]
-    if sys.version_info[:2] == (3, 11):
-        assert {k: v for k, v in result["problems"].items() if k not in KNOWN} == {}
+    # Later Pythons also test their deprecation warnings, and the line that each one blames.
+    problems = {k: v for k, v in result["problems"].items() if not ABOUT_WARNINGS.search(v)}
+    assert {name: trace for name, trace in problems.items() if name not in KNOWN} == {}
+    assert len(problems) < 0.05 * result["ran"]

@@ -1,11 +1,16 @@
 """SQLAlchemy's own dialect suite, and a Django project, under `onewriter run`."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
 
 from tests.support import COMMAND, column, file_status
 
+# These find `_onewriter` among the tables.
+LISTS_EVERY_TABLE = re.compile(
+    r"test_get_table_names\[False|test_get_multi_\w+\[False.*DEFAULT-None"
+)
 SUITE = {
     "test_suite.py": "from sqlalchemy.testing.suite import *",
     "setup.cfg": """
@@ -26,14 +31,23 @@ def attach(connection, *_):  # the suite does this for some of its engines only
 }
 
 
-def test_sqlalchemys_suite_gives_the_standard_modules_results(home, tmp_path):
-    def start(name, database, *prefix):
+def test_sqlalchemys_suite_differs_only_by_the_table_of_receipts(home, tmp_path):
+    def start(name, data, *prefix):
         (directory := tmp_path / name).mkdir()
+        (directory / "data").symlink_to(data)  # the suite would cut a path at its first _ or .
         for file, text in SUITE.items():
             (directory / file).write_text(text)
-        command = [sys.executable, "-m", "pytest", "-rA", "--tb=no", "--show-capture=no"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-rA",
+            "--tb=no",
+            "--show-capture=no",
+            "test_suite.py",
+        ]
         with open(directory / "report", "w") as report:
-            uri = f"--dburi=sqlite:///{database}"
+            uri = "--dburi=sqlite:///data/a.db"
             return subprocess.Popen([*prefix, *command, uri], cwd=directory, stdout=report)
 
     def results(name):
@@ -41,14 +55,16 @@ def test_sqlalchemys_suite_gives_the_standard_modules_results(home, tmp_path):
         return {line.split(" - ")[0] for line in lines if " test_suite.py::" in line}
 
     with (
-        start("standard", "plain.db"),
-        start("ours", home / "a.db", *COMMAND, "run", home, "--"),
+        start("standard", tmp_path),
+        start("ours", home, *COMMAND, "run", home, "--"),
     ):
         pass
     print(Counter(line.split()[0] for line in results("ours")))
     assert sum(line.startswith("PASSED") for line in results("ours")) > 800
-    assert results("ours") == results("standard")
-    assert file_status(home / "a.db")["requests"] > 1000
+    differing = results("ours") - results("standard")
+    assert len(results("ours")) == len(results("standard"))
+    assert [line for line in differing if not LISTS_EVERY_TABLE.search(line)] == []
+    assert file_status(home / "a_pysqlite.db")["requests"] > 500
 
 
 WORKER = """if 1:

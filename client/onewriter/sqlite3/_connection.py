@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal
 
+from onewriter import _sql
 from onewriter.sqlite3 import _targets
 from onewriter.sqlite3._backup import back_up_into
 from onewriter.sqlite3._cursor import Cursor, mixed
@@ -41,6 +42,7 @@ class Connection(sqlite3.Connection):
         """Reached only if a subclass went past our `__init__`, and opened the file for writing."""
         if self._onewriter_target is None:
             return None
+        super().cursor()  # raises if no `__init__` has run at all
         engine = Engine(self, self._onewriter_target, self._onewriter_scope)
         engine.local.run("PRAGMA query_only=ON")
         engine.base_can_write = True
@@ -76,6 +78,20 @@ class Connection(sqlite3.Connection):
             if value is True and self.in_transaction:
                 self._end(lambda: _Standard.autocommit.__set__(self, value), commit=True)
             _Standard.autocommit.__set__(self, value)
+
+        def setconfig(self, op: int, enable: bool = True, /) -> None:
+            engine = self._onewriter
+            if (
+                engine
+                and op != sqlite3.SQLITE_DBCONFIG_ENABLE_FKEY
+                and self.getconfig(op) != bool(enable)
+            ):
+                raise sqlite3.NotSupportedError(
+                    "the broker's connection keeps its own configuration"
+                )
+            super().setconfig(op, enable)
+            if engine:
+                engine.switches.note(_sql.Pragma("foreign_keys", None))
 
     def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
         if self._onewriter is None:

@@ -128,7 +128,10 @@ class Cursor(sqlite3.Cursor):
         engine: Engine | None = getattr(self.connection, "_onewriter", None)
         if engine is None or not isinstance(sql, str) or engine.local.is_too_long(sql):
             return None
-        super().execute("")
+        if self._count is None:
+            super().fetchone()  # for its errors: a closed cursor or connection, or another thread
+        else:
+            engine.local.describe(self, ())
         self._rows, self._finished, self._count = None, False, -1
         return engine
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from onewriter import _sql, _wire
-from onewriter._statements import describing
 from onewriter.sqlite3 import _targets, _values
 from onewriter.sqlite3._counters import Counters
 from onewriter.sqlite3._deferred import Deferred
@@ -274,7 +273,8 @@ class Engine:
 
     def _at_broker(self, cursor: "Cursor", kind: Kind, rows: list[Any], began: bool) -> None:
         outcome = self._statement(kind, rows, began)
-        self.local.run(describing(outcome.columns), cursor=cursor)
+        if outcome.columns:
+            self.local.describe(cursor, outcome.columns)
         cursor._count = outcome.rowcount if kind.counted else -1
         cursor._rows = _values.converted(
             self.local.connection,
@@ -393,7 +393,7 @@ class Engine:
             mode = mode if mode in ("full", "restart", "truncate") else "passive"
             outcome = self.link.write(0, b"", {"checkpoint": mode})
             row = (1, -1, -1) if outcome.error else outcome.rows[0]
-        self.local.run(describing(("busy", "log", "checkpointed")), cursor=cursor)
+        self.local.describe(cursor, ("busy", "log", "checkpointed"))
         cursor._rows = iter([row])
 
     def _count_locally(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from onewriter._statements import describing
 from onewriter.sqlite3 import _values
 from onewriter.sqlite3._functions import as_sqlite_would
 from onewriter.sqlite3._kinds import Kind
@@ -54,6 +55,10 @@ class Local:
     def is_too_long(self, sql: str) -> bool:
         limit = getattr(sqlite3.Connection, "getlimit", None)
         return limit is not None and len(sql) > limit(self.connection, _LIMIT_SQL_LENGTH)
+
+    def describe(self, cursor: sqlite3.Cursor, columns: tuple[str, ...]) -> None:
+        """Give a cursor these columns and no rows. An empty statement can raise a stale error."""
+        self.run(describing(columns) if columns else "PRAGMA none", cursor=cursor)
 
     def refresh(self) -> None:
         """Notice a new schema or journal mode."""

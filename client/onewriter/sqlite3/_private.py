@@ -27,7 +27,8 @@ class Private:
             if holding and self.names & kind.words:
                 raise _mixing() from None
             return not holding  # for its own error
-        if self._views & kind.words:
+        queries = kind.verb not in _sql.DDL or {"create", "table"} <= kind.words
+        if queries and self._views & kind.words:  # a view leaves no mark in the program
             written.setdefault(1, False)
         if set(written) <= {0}:
             return False

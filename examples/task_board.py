@@ -18,6 +18,7 @@ from pathlib import Path
 import onewriter
 
 TASKS = 400
+WAVE = 100
 WORKERS = 6
 ONEWRITER = [sys.executable, "-m", "onewriter_broker"]  # the `onewriter` command
 
@@ -27,30 +28,38 @@ CREATE TABLE claims(task INTEGER NOT NULL REFERENCES tasks, worker TEXT NOT NULL
 """
 
 
-def post_tasks(board: Path) -> None:
-    with onewriter.connect(board) as db:
-        db.script(SCHEMA)
-        db.executemany("INSERT INTO tasks(title) VALUES (?)", [(f"job {n}",) for n in range(TASKS)])
+def post_tasks(db: onewriter.Connection) -> None:
+    """The dispatcher: tasks come in waves, and workers sleep in between."""
+    for start in range(0, TASKS, WAVE):
+        titles = [(f"job {n}",) for n in range(start, start + WAVE)]
+        db.executemany("INSERT INTO tasks(title) VALUES (?)", titles)
+        time.sleep(0.3)
+
+
+def claim(db: onewriter.Connection, worker: str) -> tuple[int, str] | None:
+    # Read, decide, write: nobody else writes until this block ends. No retry loop is needed.
+    with db.transaction() as tx:
+        for task, title in tx.query("SELECT id, title FROM tasks WHERE owner IS NULL LIMIT 1"):
+            tx.execute("UPDATE tasks SET owner = ? WHERE id = ?", (worker, task))
+            tx.execute("INSERT INTO claims(task, worker) VALUES (?, ?)", (task, worker))
+            return task, title
+    return None
 
 
 def work(board: Path, worker: str) -> list[int]:
-    """Claim and finish tasks until none is left, and return their ids. No retry loop is needed."""
+    """Claim and finish tasks until all are taken, and return their ids."""
     claimed: list[int] = []
-    with onewriter.connect(board) as db:
-        while True:
-            # Read, decide, write: nobody else writes until this block ends.
-            with db.transaction() as tx:
-                free = tx.query("SELECT id, title FROM tasks WHERE owner IS NULL LIMIT 1")
-                if not free:
-                    return claimed
-                task, title = free[0]
-                tx.execute("UPDATE tasks SET owner = ? WHERE id = ?", (worker, task))
-                tx.execute("INSERT INTO claims(task, worker) VALUES (?, ?)", (task, worker))
+    with onewriter.connect(board) as db, db.watch("tasks") as changes:
+        while db.query("SELECT count(*) FROM claims")[0][0] < TASKS:
+            if (found := claim(db, worker)) is None:
+                changes.wait()  # no polling: it returns when the tasks have changed
+                continue
+            task, title = found
             claimed.append(task)
-
             time.sleep(0.01)  # the work itself, done outside the transaction
             # A single write needs no transaction. When it returns, it is on the disk.
             db.execute("UPDATE tasks SET result = ? WHERE id = ?", (title.upper(), task))
+    return claimed
 
 
 def check(board: Path, claimed: dict[str, list[int]]) -> None:
@@ -90,12 +99,13 @@ def broker(directory: Path) -> Iterator[None]:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="task-board-") as directory:
         board = Path(directory) / "board.db"
-        with broker(board.parent):
-            post_tasks(board)
+        with broker(board.parent), onewriter.connect(board) as db:
+            db.script(SCHEMA)
             print(f"{WORKERS} worker processes race for {TASKS} tasks.", flush=True)
             with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
                 names = [f"worker-{n + 1}" for n in range(WORKERS)]
                 running = {name: pool.submit(work, board, name) for name in names}
+                post_tasks(db)
                 claimed = {name: future.result() for name, future in running.items()}
         for name, tasks in claimed.items():
             print(f"  {name} claimed {len(tasks)}")

@@ -4,7 +4,6 @@ import tempfile
 
 import pytest
 
-import onewriter
 from tests import support
 
 
@@ -81,6 +80,6 @@ def path(shared_home):
 @pytest.fixture
 def db(path):
     """A connection to a database with the table `t(id, v)`, where `v` is unique."""
-    with onewriter.connect(path, autostart=False) as connection:
+    with support.connect(path, autostart=False) as connection:
         connection.execute("CREATE TABLE t(id INTEGER PRIMARY KEY, v UNIQUE)")
         yield connection

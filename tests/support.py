@@ -14,10 +14,12 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import onewriter
 from onewriter import _lockfile, _posix
 
 COMMAND = [sys.executable, "-m", "onewriter_broker"]
 PATIENCE = 60.0
+connect = onewriter.connect  # the client that the `db` fixture uses
 FOREVER = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
 
 

@@ -23,6 +23,11 @@ def print_report(results: Results) -> None:
         sections += [_writes_table(results.writes), _writes_notes(results.writes)]
     if results.reads:
         sections.append(_reads_table(results.reads))
+    if watch := results.watch:
+        sections.append(
+            f"A watcher woke {watch.after_start_ms:.2f} ms after a write began, and"
+            f" {watch.after_return_ms:.2f} ms after it returned (medians)."
+        )
     if idle := results.idle:
         sections.append(
             f"Idle broker: {idle.rss_mb:.1f} MB resident, "

@@ -12,9 +12,10 @@ from onewriter_bench.machine import Machine, describe_machine
 from onewriter_bench.plan import Plan
 from onewriter_bench.progress import Progress
 from onewriter_bench.sync_delay import delayed_syncs
+from onewriter_bench.wake_ups import WakeUps, measure_wake_ups
 from onewriter_bench.workloads import WORKLOADS
 
-NAMES = (*(workload.name for workload in WORKLOADS), "reads", "idle")
+NAMES = (*(workload.name for workload in WORKLOADS), "reads", "watch", "idle")
 
 
 @dataclass
@@ -25,14 +26,21 @@ class Results:
     machine: Machine
     writes: list[Standing] = field(default_factory=list)
     reads: list[ReadRates] = field(default_factory=list)
+    watch: WakeUps | None = None
     idle: IdleCost | None = None
 
 
 def run_suite(plan: Plan, parent: Path) -> Results:
     workloads = [workload for workload in WORKLOADS if workload.name in plan.workloads]
     reads = "reads" in plan.workloads
+    watch = "watch" in plan.workloads
     idle = "idle" in plan.workloads and idle_broker.MEASURABLE
-    steps = plan.repeats * sum(len(workload.contenders) for workload in workloads) + reads + idle
+    steps = (
+        plan.repeats * sum(len(workload.contenders) for workload in workloads)
+        + reads
+        + watch
+        + idle
+    )
     with scratch_directory(parent) as directory:
         results = Results(plan, describe_machine(directory))
     with delayed_syncs(plan.sync_delay_ms), Progress(steps, plan.seconds + 1) as progress:
@@ -40,6 +48,8 @@ def run_suite(plan: Plan, parent: Path) -> Results:
             results.writes += hold_contest(workload, plan, parent, progress)
         if reads:
             results.reads = measure_reads(plan, parent, progress)
+        if watch:
+            results.watch = measure_wake_ups(plan, parent, progress)
         if idle:
             results.idle = measure_idle(plan, parent, progress)
     return results

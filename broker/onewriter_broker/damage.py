@@ -41,7 +41,9 @@ class Findings:
     warnings: list[str]
 
 
-def find_damage(path: str, cancelled: Callable[[], bool] | None = None) -> Findings:
+def find_damage(
+    path: str, cancelled: Callable[[], bool] | None = None, *, immutable: bool = False
+) -> Findings:
     """Read the whole database, which may be in use, on read-only connections of our own.
 
     Raises the apsw error if there is no verdict: BUSY, IOERR, CANTOPEN and the like, or
@@ -52,10 +54,10 @@ def find_damage(path: str, cancelled: Callable[[], bool] | None = None) -> Findi
     findings = Findings([], [])
     stop = cancelled or (lambda: False)
     try:
-        with _reading(path, stop) as db:
+        with _reading(path, stop, immutable) as db:
             _BtreeCheck(db, findings).run()
         if not findings.damage:
-            with _reading(path, stop) as db:
+            with _reading(path, stop, immutable) as db:
                 _check_virtual_tables(db, findings)
     except (apsw.CorruptError, apsw.NotADBError) as error:
         _add(findings.damage, str(error))
@@ -81,7 +83,9 @@ def has_lost_its_pages(path: str) -> bool:
 
 
 @contextmanager
-def _reading(path: str, cancelled: Callable[[], bool]) -> Iterator[apsw.Connection]:
+def _reading(
+    path: str, cancelled: Callable[[], bool], immutable: bool
+) -> Iterator[apsw.Connection]:
     if cancelled():
         raise apsw.exception_for(apsw.SQLITE_INTERRUPT)
     deadline = time.monotonic() + _BUSY_SECONDS
@@ -93,7 +97,7 @@ def _reading(path: str, cancelled: Callable[[], bool]) -> Iterator[apsw.Connecti
         return time.monotonic() < deadline
 
     # A URI can spell a file name that is not UTF-8.
-    uri = Path(path).absolute().as_uri()
+    uri = Path(path).absolute().as_uri() + "?immutable=1" * immutable
     flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
     with closing(apsw.Connection(uri, flags=flags)) as db:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)

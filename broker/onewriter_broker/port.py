@@ -52,6 +52,7 @@ class Port:
         self.path = path
         self.on_message: Callable[[bytes, _wire.Message], None] = lambda peer, message: None
         self.on_malformed: Callable[[bytes, Unavailable], None] = lambda peer, error: None
+        self.on_watch: Callable[[bytes], None] | None = None
         self._peers: dict[bytes, tuple[int, int]] = {}  # each one's descriptor and pid
         self._by_descriptor: dict[int, set[bytes]] = {}
         self._closed_descriptors: list[tuple[float, int]] = []
@@ -86,9 +87,12 @@ class Port:
             except _wire.Malformed as problem:
                 self.on_malformed(peer, Unavailable(f"the broker refuses a message: {problem}"))
                 continue
-            if message[0] == _wire.HELLO:
+            if message[0] in (_wire.HELLO, _wire.WATCH):
                 self._meet(peer, frame)
-            self.on_message(peer, message)
+            if message[0] == _wire.WATCH and self.on_watch:
+                self.on_watch(peer)
+            else:
+                self.on_message(peer, message)
         return True
 
     def send(self, peer: bytes, message: _wire.Message) -> Delivery:

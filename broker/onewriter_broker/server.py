@@ -47,6 +47,8 @@ class Server:
         self._leaving = False
         self._workers: dict[tuple[str, int], Worker] = {}  # by path, and how it was opened
         self._calls: deque[Callable[[], None]] = deque()
+        if settings.metrics_port:
+            self._serve_metrics(settings.metrics_port)
         self._claims = Claims(root, lock, automatic)
         self._context = new_context(4 * MAX_OPEN_FILES)
         self._listen()
@@ -82,6 +84,16 @@ class Server:
             self._context.term()  # waits for the workers' sockets, and for their last replies
             self._claims.keep_only(set())
             _log.log(logging.DEBUG if self._automatic else logging.INFO, "stopped")
+
+    def _serve_metrics(self, port: int) -> None:
+        from onewriter_broker import metrics
+
+        try:
+            metrics.serve(port, lambda: _sendable(self._status()))
+        except OSError as error:
+            if not self._automatic:
+                raise
+            _log.warning("%s", error)  # another directory's broker may have the same variable
 
     def _listen(self) -> None:
         self._control = Port(self._context, self._runtime.new_socket(), 1 << 16)
@@ -183,6 +195,7 @@ class Server:
             self._listen()
             old.close()
         for worker in self._workers.values():
+            worker.sample(now)
             unused_for = worker.unused_for(now)
             self._last_used = max(self._last_used, now - unused_for)
             ours = self._claims.still_ours(os.path.dirname(worker.path))
@@ -205,7 +218,7 @@ class Server:
             "stopping": self._leaving,
             "uptime_seconds": time.monotonic() - self._started,
             "log": self._runtime.log if self._automatic else None,
-            "files": [self._workers[key].report() for key in sorted(self._workers)],
+            "files": [worker.report() for _, worker in sorted(dict(self._workers).items())],
         }
 
 

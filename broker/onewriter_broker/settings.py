@@ -25,6 +25,12 @@ def count(text: str) -> int:
     raise ValueError("it must be a whole number above 0")
 
 
+def port(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536:
+        return int(text)
+    raise ValueError("it must be a port number")
+
+
 def size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,12}) ?([kmg]?)(?:i?b)?", text.lower())
     if match and 1 << 10 <= (value := int(match[1]) * _UNITS[match[2]]) <= 1 << 40:
@@ -75,6 +81,7 @@ class Settings:
     max_queued: int = _setting(1 << 30, size, "The most bytes of requests waiting for one file.")
     max_in_flight: int = _setting(4096, count, "The most unconfirmed requests of one client.")
     max_clients: int = _setting(4096, count, "The most clients of one file.")
+    metrics_port: int = _setting(0, port, "Serve Prometheus metrics on this port of 127.0.0.1.")
     log_level: str = _setting("info", level, "debug, info, warning or error.")
 
 

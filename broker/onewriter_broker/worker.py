@@ -1,21 +1,33 @@
 """One file's thread: its socket, its scheduler and its store. No message crosses a thread."""
 
+import copy
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from onewriter._errors import LimitExceeded
+from onewriter_broker.core.group import Totals
 from onewriter_broker.core.scheduler import Scheduler
 from onewriter_broker.core.store import Misplaced, Store
+from onewriter_broker.core.watchers import Watchers
+from onewriter_broker.database.changes import LOOK_EVERY, Changes
 from onewriter_broker.port import Port
 from onewriter_broker.settings import Settings
+
+_SAMPLES = 5
 
 _log = logging.getLogger("onewriter")
 
 
 class KeptStore(Store, Protocol):
     """A store, and what its worker does with it between groups."""
+
+    @property
+    def changes(self) -> Changes | None:
+        """None if it has no tables to watch."""
 
     def open(self) -> None:
         """Called once, before any client is welcomed. Raises only `Misplaced`."""
@@ -41,8 +53,13 @@ class Worker:
         self.leaving = self.done = False
         self._store = store
         self._ended = ended
+        self._max_watchers = settings.max_clients
         self._scheduler = Scheduler(path, store, port, settings, time.monotonic)
+        self._watchers = Watchers(port)
+        self._commits_told = 0
+        self._samples: deque[tuple[float, Totals]] = deque([(time.monotonic(), Totals())], _SAMPLES)
         port.on_message = self._scheduler.receive
+        port.on_watch = self._watch
         port.on_malformed = self._scheduler.roster.refuse
         self._thread = threading.Thread(target=self._run, name="onewriter-worker")
         self._thread.start()
@@ -54,9 +71,13 @@ class Worker:
         self.port.ring()
 
     def unused_for(self, now: float) -> float:
-        if self._scheduler.idle and self._store.may_close():
+        if self._scheduler.idle and self._store.may_close() and not self._watchers.owed:
             return now - self._scheduler.last_active
         return 0.0
+
+    def sample(self, now: float) -> None:
+        """About once a second, so that `report` can give recent rates."""
+        self._samples.append((now, copy.copy(self._scheduler.group.totals)))
 
     def report(self) -> dict[str, Any]:
         """From the main thread, so that it answers whatever the writer is doing."""
@@ -70,8 +91,14 @@ class Worker:
                 "seconds": now - (state.since if state else scheduler.running_since),
                 "statement": job.statement(),
             }
+        then, before = self._samples[0]
+        requests, commits = totals.requests - before.requests, totals.groups - before.groups
         return {
             "path": self.path,
+            "writes_per_second": requests / max(now - then, 0.001),
+            "group_size": requests / commits if commits else None,
+            "commit_ms": 1000 * scheduler.group.commit_took if totals.groups else None,
+            "watchers": len(self._watchers.owed),
             "clients": [{"pid": c.pid, "program": c.program} for c in scheduler.roster.present()],
             "queued": len(scheduler.queue),
             "holder": holder,
@@ -116,11 +143,30 @@ class Worker:
                 self._check_on(peer)
             wake = scheduler.advance()
             if not scheduler.group.open:
+                if store.changes and store.changes.wanted:
+                    wake = min(wake, self._publish(store.changes, now))
                 wake = min(wake, store.tend(now - scheduler.last_active))
+
+    def _watch(self, peer: bytes) -> None:
+        if self._store.changes and len(self._watchers.owed) < self._max_watchers:
+            self._store.changes.start(in_group=self._scheduler.group.open)
+            self._watchers.add(peer)
+        else:
+            problem = f"{self.path} has no tables, or too many watchers (--max-clients)"
+            self._scheduler.roster.refuse(peer, LimitExceeded(problem))
+
+    def _publish(self, changes: Changes, now: float) -> float:
+        if not self._watchers.owed:
+            changes.stop()
+            return float("inf")
+        commits, self._commits_told = self._commits_told, self._scheduler.group.totals.groups
+        self._watchers.publish(changes.take(now, after_commit=commits != self._commits_told))
+        return now + LOOK_EVERY
 
     def _check_on(self, peer: bytes) -> None:
         roster = self._scheduler.roster
         if client := roster.by_peer.get(peer):
             roster.probe(client)
-        if peer not in roster.by_peer:
+        self._watchers.probe(peer)
+        if peer not in roster.by_peer and peer not in self._watchers.owed:
             self.port.forget(peer)

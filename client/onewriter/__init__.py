@@ -3,6 +3,9 @@
 Writes go to a broker, which owns the only write connection; reads open the file directly.
 """
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from onewriter._appending import append, append_many
 from onewriter._connection import Connection, Pending, connect
 from onewriter._copying import mirror, snapshot
@@ -19,9 +22,11 @@ from onewriter._readers import View
 from onewriter._statements import Result, Statement
 from onewriter._transaction import Transaction
 from onewriter._version import __version__
+from onewriter._watch import Change, Watch
 
 __all__ = [
     "Busy",
+    "Change",
     "Conflict",
     "Connection",
     "Error",
@@ -34,6 +39,7 @@ __all__ = [
     "Transaction",
     "Unavailable",
     "View",
+    "Watch",
     "__version__",
     "append",
     "append_many",
@@ -41,3 +47,13 @@ __all__ = [
     "mirror",
     "snapshot",
 ]
+
+if _TYPE_CHECKING:
+    from onewriter import aio as aio
+    from onewriter import sqlite3 as sqlite3
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("aio", "sqlite3"):
+            raise AttributeError(f"module 'onewriter' has no attribute {name!r}")
+        return _importlib.import_module(f"onewriter.{name}")

@@ -75,6 +75,13 @@ class Channel:
         events: Any = self._monitor.get(_EVENTS)
         return bool(events & _POLLIN)
 
+    def wait(self, seconds: float) -> None:
+        """Sleep until something may have come. Call only after `receive` gave None."""
+        poller = select.poll()
+        for descriptor in self.descriptors:
+            poller.register(descriptor, select.POLLIN)
+        poller.poll(seconds * 1000)
+
     def close(self, linger_ms: int = 0) -> None:
         if not self._socket.closed:
             self._socket.monitor(None, 0)  # an event for a closed monitor would block ZeroMQ
@@ -88,9 +95,6 @@ def exchange(path: str, message: _wire.Message, timeout: float) -> Any:
     try:
         channel.send(message)
         deadline = time.monotonic() + timeout
-        poller = select.poll()
-        for descriptor in channel.descriptors:
-            poller.register(descriptor, select.POLLIN)
         while True:
             ended = channel.ended()
             if reply := channel.receive():
@@ -100,6 +104,6 @@ def exchange(path: str, message: _wire.Message, timeout: float) -> Any:
             left = deadline - time.monotonic()
             if ended or left <= 0:
                 return None
-            poller.poll(left * 1000)
+            channel.wait(left)
     finally:
         channel.close()

@@ -15,6 +15,7 @@ from onewriter._readers import Querying, Readers, View
 from onewriter._session import Call
 from onewriter._statements import Parameters, Result
 from onewriter._transaction import Holders, Transaction, open_transaction
+from onewriter._watch import Watch
 
 if TYPE_CHECKING:
     from onewriter._driver import Driver
@@ -128,6 +129,15 @@ class Connection(Querying):
         self._require_no_transaction()
         return View(self._readers)
 
+    def watch(self, *tables: str, timeout: float | None = None) -> Watch:
+        """The changes to these tables, or to any, from now on. Call it, and then look at the data.
+
+        Iterating ends after `timeout` seconds with no change, or when the connection is closed.
+        """
+        watch = self._new_watch(tables, timeout)
+        watch._start()
+        return watch
+
     def close(self) -> None:
         """Wait for what was submitted, and raise the first error that nobody has read."""
         driver, error = self._driver, None
@@ -161,6 +171,11 @@ class Connection(Querying):
 
     def __repr__(self) -> str:
         return f"<onewriter.Connection to {self._path!r}>"
+
+    def _new_watch(self, tables: tuple[str, ...], timeout: float | None) -> Watch:
+        if self._readers.closed:
+            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+        return Watch(self._readers, tables, timeout, self._timeout, self._autostart)
 
     def _script(self, script: str, key: str | None = None) -> tuple[list[Result], Result]:
         return _operations.script_results(self._write(_work.of_script(script), key))

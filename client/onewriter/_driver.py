@@ -137,11 +137,7 @@ class Driver:
         with self._mutex:
             now = monotonic()
             self._add(call, now)
-            if self._courier is None:
-                # Not a daemon, so a program that exits first sees its writes through.
-                courier = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
-                courier.start()
-                self._courier = courier
+            self._start_courier()
             if session.unsent >= _BATCH or not session.in_flight:
                 self._serve(now)
                 if not session.linked:
@@ -219,6 +215,13 @@ class Driver:
         self._wake_followers()
         self._bell.close()
         self._ringer.close()
+
+    def _start_courier(self) -> None:
+        if self._courier is None:
+            # Not a daemon, so a program that exits first sees its writes through.
+            courier = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
+            courier.start()
+            self._courier = courier
 
     def _deliver(self) -> None:
         """Sees submitted requests through, resends included, while the caller does other things."""

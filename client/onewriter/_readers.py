@@ -23,7 +23,7 @@ class Readers:
     """The readers of one database that no thread is using."""
 
     def __init__(self, path: str, timeout: float) -> None:
-        self._path = path
+        self.path = path
         self._timeout = timeout
         self.idle: list[Reader] = []
         self.closed = False
@@ -63,7 +63,7 @@ class Readers:
     def _open(self, *, immutable: bool = False) -> Reader:
         reader = None
         try:
-            reader = Reader(self._path, self._timeout, immutable=immutable)
+            reader = Reader(self.path, self._timeout, immutable=immutable)
             with reader.lock:
                 reader.take_snapshot()
             return reader
@@ -72,9 +72,9 @@ class Readers:
                 reader.close()
                 # With an empty WAL the file is complete, and needs neither the sidecars that we may
                 # not create nor a WAL index that was left by the file that this one replaced.
-                if not (immutable or reader.files.wal_size or _needs_recovery(self._path, error)):
+                if not (immutable or reader.files.wal_size or _needs_recovery(self.path, error)):
                     return self._open(immutable=True)
-            error.args = (f"{error} ({self._path})",)
+            error.args = (f"{error} ({self.path})",)
             raise
 
 

@@ -17,11 +17,11 @@ from onewriter._errors import describe
 PROTOCOL = 1
 
 # Client to broker, on a database's socket.
-HELLO, REQUESTS, POKE, CONFIRM, CANCEL, ANSWER, RETURN = range(1, 8)
+HELLO, REQUESTS, POKE, CONFIRM, CANCEL, ANSWER, RETURN, WATCH = range(1, 9)
 # Client to broker, on the control socket.
 OPEN, STATUS, STOP, OPEN_LOG = 16, 17, 18, 19
 # Broker to client.
-WELCOME, REPLIES, WANT, QUESTION, GOODBYE, REFUSED, PROBE, DONE, CALL = range(32, 41)
+WELCOME, REPLIES, WANT, QUESTION, GOODBYE, REFUSED, PROBE, DONE, CALL, CHANGED = range(32, 42)
 
 # What a request asks for. Those from STATEMENTS on belong to an open transaction.
 WRITE, BEGIN, STATEMENTS, SAVEPOINT, RELEASE, ROLLBACK_TO, COMMIT, ROLLBACK = range(8)
@@ -111,6 +111,7 @@ _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     CANCEL: (int,),
     ANSWER: (int, (str, _NONE)),
     RETURN: (int, bytes),
+    WATCH: (int,),
     OPEN: (int, bytes),
     OPEN_LOG: (int, bytes),
     STATUS: (int,),
@@ -158,7 +159,7 @@ def decode(frame: bytes) -> Message:
     fields = _FIELDS.get(kind)
     if fields is None:
         raise Malformed(f"there is no message type {kind}")
-    if kind in (HELLO, OPEN, OPEN_LOG) and message[1:2] != (PROTOCOL,):
+    if kind in (HELLO, WATCH, OPEN, OPEN_LOG) and message[1:2] != (PROTOCOL,):
         raise Malformed(
             f"this broker speaks protocol {PROTOCOL} and the client another;"
             " upgrade the older of the two, then run `onewriter stop` on the directory"

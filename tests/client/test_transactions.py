@@ -111,6 +111,7 @@ def test_read_decide_write_is_safe_from_many_threads_and_connections(db, path):
     assert column(path, VALUES) == [200]
 
 
+@pytest.mark.blocking
 def test_a_transaction_that_is_dropped_frees_the_writer(db, path):
     other = onewriter.connect(path)
     other.transaction().__enter__().execute(INSERT, ("lost",))

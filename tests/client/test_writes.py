@@ -180,6 +180,7 @@ for n in range(500): db.submit({INSERT!r}, (n,))
     assert rows(path, "SELECT count(*) FROM t") == [(500,)]
 
 
+@pytest.mark.blocking
 def test_a_dropped_connection_warns_of_an_unread_error(db, path):
     other = onewriter.connect(path)
     other.submit("DELETE FROM nope")

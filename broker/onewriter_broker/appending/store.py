@@ -29,6 +29,7 @@ class Log:
         self, path: str, tenancy: Tenancy, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.ledger = b""
+        self.changes = None
         self.sealed = self.crashed = False
         self._path = path
         self._tenancy = tenancy

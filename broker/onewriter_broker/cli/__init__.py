@@ -15,7 +15,19 @@ import click
 from onewriter._version import __version__
 from onewriter_broker.printable import printable
 
-_COMMANDS = ("serve", "run", "stop", "status", "sql", "append", "snapshot", "restore", "mirror")
+_COMMANDS = (
+    "serve",
+    "run",
+    "stop",
+    "status",
+    "doctor",
+    "sql",
+    "watch",
+    "append",
+    "snapshot",
+    "restore",
+    "mirror",
+)
 _PLUGINS = "onewriter.commands"
 
 

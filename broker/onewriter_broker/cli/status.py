@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from onewriter_broker.printable import printable
 @click.command()
 @click.argument("directory", metavar="DIR", type=click.Path(exists=True))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(directory: str, as_json: bool) -> None:
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+def status(directory: str, as_json: bool, watch: bool) -> None:
     """Show the broker of DIR, its open files, and who holds their writers.
 
     The status is 1 if no broker owns DIR.
@@ -25,13 +27,20 @@ def status(directory: str, as_json: bool) -> None:
       onewriter status ~/.agent --json
     """
     root = root_of(directory)
-    found = status_of(root)
-    if found is None:
-        raise click.ClickException(f"no broker owns {root}")
-    if as_json:
-        click.echo(json.dumps(found[1]))
-    else:
-        click.echo("\n".join(map(printable, _lines(found[1]))))
+    while True:
+        found = status_of(root)
+        if found is None and not watch:
+            raise click.ClickException(f"no broker owns {root}")
+        if as_json:
+            click.echo(json.dumps(found[1] if found else {"pid": None, "directory": root}))
+        else:
+            if watch:
+                click.clear()
+            lines = _lines(found[1]) if found else [f"no broker owns {root}"]
+            click.echo("\n".join(map(printable, lines)))
+        if not watch:
+            return
+        time.sleep(1)
 
 
 def _lines(broker: dict[str, Any]) -> Iterator[str]:
@@ -50,6 +59,11 @@ def _lines(broker: dict[str, Any]) -> Iterator[str]:
 
 def _file_lines(file: dict[str, Any]) -> Iterator[str]:
     yield f"{file['requests']} writes in {file['commits']} commits, {file['queued']} waiting"
+    if file["group_size"]:
+        yield (
+            f"now {file['writes_per_second']:.0f} writes/s in groups of {file['group_size']:.1f},"
+            f" {file['commit_ms']:.2f} ms a commit"
+        )
     if "wal_bytes" in file:
         yield f"WAL: {file['wal_bytes'] >> 10} KiB, {file['checkpoint_lag']} pages to checkpoint"
     clients = Counter(f"{client['pid']} ({client['program']})" for client in file["clients"])

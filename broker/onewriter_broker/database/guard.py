@@ -7,6 +7,7 @@ authorizer refuses whatever would outlast the request or leave the file, however
 import itertools
 import re
 import sqlite3
+from collections.abc import Callable
 
 import apsw
 
@@ -41,6 +42,7 @@ _TEMPORARY = frozenset(
         apsw.SQLITE_CREATE_TEMP_VIEW,
     )
 )
+_RESHAPING = frozenset((apsw.SQLITE_ALTER_TABLE, apsw.SQLITE_DROP_TABLE, apsw.SQLITE_DROP_VTABLE))
 _WRITING = frozenset((apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE))
 # What a dump, or a tool that empties every table, says about ours.
 _ABOUT_RECEIPTS = re.compile(
@@ -88,6 +90,7 @@ class Guard:
     def __init__(self, receipts: bool, checkpoint_pages: int) -> None:
         self.armed = False  # a client's statement is being prepared or run
         self.refusal: sqlite3.Error | None = None
+        self.on_reshape: Callable[[str], None] | None = None
         self._receipts = receipts
         self._checkpoint_pages = checkpoint_pages
 
@@ -120,6 +123,8 @@ class Guard:
     ) -> int:
         if not self.armed or action in (apsw.SQLITE_READ, apsw.SQLITE_SELECT):
             return apsw.SQLITE_OK
+        if self.on_reshape and action in _RESHAPING:
+            self.on_reshape((second if action == apsw.SQLITE_ALTER_TABLE else first) or "")
         refusal = self._objection(action, (first or "").lower(), second, schema)
         if refusal is None:
             return apsw.SQLITE_OK

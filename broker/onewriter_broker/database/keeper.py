@@ -67,6 +67,7 @@ class Keeper:
     ) -> None:
         self.health = Health(path)
         self.foreign_at = -_NEVER
+        self.history = 0  # rises whenever the data may have changed in ways that we have not seen
         self.checkpoints = not settings.external_checkpoints
         self._path = path
         self._settings = settings
@@ -90,6 +91,15 @@ class Keeper:
             self.health.opened(changed=self._replaced)
             self._replaced = False
         return self._opened
+
+    def current_if_changed(self, *, look: bool) -> Opened | None:
+        """`current`, but a file that was closed stays so, unless something has happened to it."""
+        if self._opened is None and (self._is_as_left() or not signature(self._path)[0]):
+            return None
+        if not look and self._opened and not self._opened.worn:
+            return self._opened
+        self._follow_path()
+        return self.current() if signature(self._path)[0] else None
 
     def make_ready(self, opened: Opened, layout: Iterable[str]) -> None:
         interrupted = self.health.probing and not opened.file.wal
@@ -178,6 +188,7 @@ class Keeper:
         self.close()
         forensics.close_case(self._path)
         self.health = Health(self._path)
+        self.history += 1
 
     def may_close(self) -> bool:
         """A large WAL is seen through, so that it shrinks once its reader has gone."""
@@ -227,6 +238,7 @@ class Keeper:
             if opened.file.checkpoint(truncate=True) or time.monotonic() > give_up:
                 break
             time.sleep(0.02)
+        self.history += opened.file.connection.value("PRAGMA data_version") != opened.data_version
 
     def _open(self) -> Opened:
         if self._replaced:
@@ -234,6 +246,7 @@ class Keeper:
             time.sleep(_QUIET)
             if signature(self._path) != before:
                 raise Wait("another program is replacing the file")
+        as_left = self._is_as_left()
         self._tenancy.take(self._path)
         with ExitStack() as undo:
             undo.callback(self._tenancy.let_go)
@@ -242,7 +255,11 @@ class Keeper:
             self._tenancy.take(self._path)
             opened = Opened(file, self._settings, self._clock)
             undo.pop_all()
+        self.history += not as_left
         return opened
+
+    def _is_as_left(self) -> bool:
+        return signature(self._path) == self._last_left and not signature(self._path + "-wal")[1]
 
     def _follow_path(self) -> None:
         if (opened := self._opened) is None:
@@ -258,6 +275,7 @@ class Keeper:
                 if opened.file.closed:
                     _log.warning("%s: opening it afresh: %s", self._path, _CHANGES[verdict])
                     self._opened, self._replaced = None, True
+                    self.history += 1
                     self._tenancy.let_go()
 
     def _settle(self, opened: Opened) -> None:
@@ -271,11 +289,13 @@ class Keeper:
         connection.run(f"PRAGMA user_version={connection.value('PRAGMA user_version')}")
         connection.run("COMMIT")
         opened.settled = True
+        self.history += 1
 
     def _note_foreign_commit(self) -> None:
         if not self._foreign_commits:
             _log.info("%s: another program writes to it directly", self._path)
         self._foreign_commits += 1
+        self.history += 1
         self.foreign_at = self._clock()
 
     def _wal_size(self) -> int:

@@ -16,6 +16,7 @@ from onewriter_broker import filesystems
 from onewriter_broker.core.jobs import Client, Job
 from onewriter_broker.core.receipts import Entry
 from onewriter_broker.core.store import CommitFailed, Interruption, Ran, Wait
+from onewriter_broker.database.changes import Changes
 from onewriter_broker.database.connection import BUSY_TIMEOUT_MS
 from onewriter_broker.database.errors import code_of, suggests_damage, translate
 from onewriter_broker.database.guard import is_rebuild
@@ -52,6 +53,7 @@ class Database:
         self._settings = settings
         self._clock = clock
         self._keeper = Keeper(path, settings, tenancy, clock)
+        self.changes = Changes(self._keeper)
         self._opened: Opened | None = None  # while a group is open
         self._refusal: sqlite3.Error = Unavailable(f"{path} is being restored")
         self._damage_hinted = False
@@ -91,6 +93,8 @@ class Database:
                 keeper.health.require_sound()
             if not opened.file.ready:
                 keeper.make_ready(opened, (job.options or {}).get("layout", ()))
+            if self.changes.wanted:
+                self.changes.follow(opened)
             keeper.begin(opened)
         except apsw.BusyError:
             raise Wait(self._foreign_holder()) from None
@@ -171,6 +175,8 @@ class Database:
                 self._keeper.try_to_settle(opened)
             raise CommitFailed(translate(error, self._path), certain=certain) from None
         self._end(opened)
+        if not entries:
+            self.changes.undone()
         if entries and not self._is_in_place(opened):
             lost = Unavailable(f"{self._path} was replaced during a commit; nothing was applied")
             raise CommitFailed(lost, certain=False)
@@ -180,6 +186,7 @@ class Database:
     def rollback(self) -> None:
         if opened := self._opened:
             self._keeper.rollback(opened)
+            self.changes.undone()
             self._end(opened)
 
     def receipts(self) -> Iterable[Entry]:

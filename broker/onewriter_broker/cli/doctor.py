@@ -1,0 +1,37 @@
+"""`onewriter doctor`"""
+
+import json
+import os
+
+import click
+
+from onewriter_broker.cli.long_work import long_work
+from onewriter_broker.diagnosis import examine
+from onewriter_broker.printable import printable
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, readable=False))
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as a JSON array.")
+def doctor(path: str, as_json: bool) -> int:
+    """Check a database, a JSONL file or a directory, and say what to do about each finding.
+
+    It needs no broker and changes nothing. The status is 1 if there is a problem.
+
+    \b
+    Example:
+      onewriter doctor ~/.agent
+    """
+    if not (os.path.isdir(path) or os.path.isfile(path)):
+        raise click.ClickException(f"{path} is neither a file nor a directory")
+    with long_work() as display:
+        display.show_bytes("checking", 0, None)
+        findings = list(dict.fromkeys(examine(os.path.realpath(path))))
+    problems = sum(finding.level == "problem" for finding in findings)
+    if as_json:
+        click.echo(json.dumps([finding._asdict() for finding in findings]))
+    else:
+        for level, where, what, advice in findings:
+            click.echo(f"{printable(f'{level}: {where}: {what}')}\n  {printable(advice)}")
+        click.echo(f"{problems or 'no'} problem{'' if problems == 1 else 's'} found")
+    return int(problems > 0)

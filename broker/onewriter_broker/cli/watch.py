@@ -1,0 +1,39 @@
+"""`onewriter watch`"""
+
+import json
+import os
+
+import click
+
+import onewriter
+from onewriter_broker import settings
+from onewriter_broker.printable import printable
+
+
+@click.command()
+@click.argument("db", type=click.Path(dir_okay=False, readable=False))
+@click.argument("tables", nargs=-1, metavar="[TABLE]...")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.option(
+    "--timeout",
+    type=settings.seconds,
+    metavar="SECONDS",
+    help="End after this long with no change.",
+)
+def watch(db: str, tables: tuple[str, ...], as_json: bool, timeout: float | None) -> None:
+    """Print the tables that each commit changes, or `*` when anything may have changed.
+
+    \b
+    Example:
+      onewriter watch board.db tasks
+    """
+    os.stat(db)
+    with onewriter.connect(os.path.abspath(db)) as connection:
+        changes = connection.watch(*tables, timeout=timeout)
+        click.echo(f"watching {printable(db)}", err=True)
+        for change in changes:
+            names = sorted(change.tables)
+            if as_json:
+                click.echo(json.dumps({"tables": names, "anything": change.anything}))
+            else:
+                click.echo("*" if change.anything else printable(" ".join(names)))

@@ -1,0 +1,55 @@
+"""Prometheus metrics, served on loopback: the figures of `status`, for each file."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+_COUNTERS = {
+    "requests": "Requests in groups that were committed.",
+    "commits": "Groups committed.",
+    "commit_seconds": "Time spent committing.",
+    "reruns": "Requests that ran again because another spoiled their group.",
+    "foreign_commits": "Times that another program was seen to have written.",
+}
+_GAUGES: dict[str, tuple[str, Callable[[dict[str, Any]], float | None]]] = {
+    "queued": ("Requests waiting.", lambda file: file["queued"]),
+    "clients": ("Clients linked.", lambda file: len(file["clients"])),
+    "holder_seconds": (
+        "How long the writer has been held.",
+        lambda file: file["holder"]["seconds"] if file["holder"] else 0.0,
+    ),
+    "wal_bytes": ("The size of the WAL.", lambda file: file.get("wal_bytes")),
+    "checkpoint_lag_pages": ("Pages to checkpoint.", lambda file: file.get("checkpoint_lag")),
+    "quarantined": ("1 if the file is in quarantine.", lambda file: file["health"] != "ok"),
+}
+
+
+class _Files(Collector):
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        files = self._status()["files"]
+        for name, meaning in _COUNTERS.items():
+            counter = CounterMetricFamily(f"onewriter_{name}", meaning, labels=["file"])
+            for file in files:
+                counter.add_metric([file["path"]], file.get(name, 0))
+            yield counter
+        for name, (meaning, read) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"onewriter_{name}", meaning, labels=["file"])
+            for file in files:
+                if (value := read(file)) is not None:
+                    gauge.add_metric([file["path"]], value)
+            yield gauge
+
+
+def serve(port: int, status: Callable[[], dict[str, Any]]) -> None:
+    registry = CollectorRegistry()
+    registry.register(_Files(status))
+    try:
+        start_http_server(port, "127.0.0.1", registry)
+    except OSError as error:
+        raise OSError(f"can't serve metrics on port {port}: {error.strerror}") from None

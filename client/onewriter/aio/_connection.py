@@ -1,0 +1,154 @@
+"""`connect`, and the asyncio connection."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+import onewriter
+from onewriter import _operations, _wire, _work
+from onewriter._errors import warn_unread
+from onewriter._session import Call
+from onewriter._statements import Parameters, Result
+from onewriter.aio._packing import packed
+from onewriter.aio._reads import View, Watch
+from onewriter.aio._transaction import Holders, Transaction
+
+if TYPE_CHECKING:
+    from onewriter.aio._driver import LoopDriver
+
+
+async def connect(
+    path: str | os.PathLike[str],
+    *,
+    timeout: float = 120.0,
+    autostart: bool = True,
+    foreign_keys: bool = True,
+) -> "Connection":
+    """As `onewriter.connect`. The connection belongs to one event loop."""
+
+    def prepare() -> Connection:
+        from onewriter.aio._driver import LoopDriver  # loading zmq takes too long for the loop
+
+        plain = onewriter.connect(
+            path, timeout=timeout, autostart=autostart, foreign_keys=foreign_keys
+        )
+        return Connection(plain, LoopDriver(plain._path, timeout, autostart))
+
+    return await asyncio.to_thread(prepare)
+
+
+class Pending:
+    """A write that `Connection.submit` has accepted."""
+
+    def __init__(self, blocking: onewriter.Pending, future: "asyncio.Future[None]") -> None:
+        self._blocking = blocking
+        self._future = future
+
+    def done(self) -> bool:
+        """Whether `result` would return without waiting."""
+        return self._blocking.done()
+
+    async def result(self) -> Result:
+        """Wait until the write is durable, or raise its error. Cancelling leaves it in flight."""
+        if not self.done():
+            await asyncio.shield(self._future)
+        return self._blocking.result()
+
+
+class Connection:
+    """Made by `connect`. The writes of concurrent tasks are pipelined, and share commits."""
+
+    def __init__(self, plain: onewriter.Connection, driver: "LoopDriver") -> None:
+        self._plain = plain  # for its readers, its watches and a new file's layout
+        self._driver = driver
+        self._flags = plain._flags
+        self._holders: Holders = {}
+
+    async def execute(
+        self, sql: str, parameters: Parameters = (), *, key: str | None = None
+    ) -> Result:
+        """Run one statement through the broker, and return once it is durable."""
+        work = _work.Work([_work.body_of(sql, parameters)])
+        if not self._driver.link and self._plain._keep_for_first_write(sql):
+            return Result(0, None, (), ())
+        return _operations.merged(await self._write(work, key))
+
+    async def executemany(
+        self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
+    ) -> Result:
+        """Run one statement for each row of parameters: for all of them, or for none."""
+        return _operations.merged(await self._write(await packed(_work.of_rows, sql, rows), key))
+
+    async def batch(self, statements: _work.Batch, *, key: str | None = None) -> list[Result]:
+        """Run several statements in one round trip: all of them, or none."""
+        return _operations.each(await self._write(await packed(_work.of_batch, statements), key))
+
+    async def script(self, script: str, *, key: str | None = None) -> Result:
+        """Run SQL text with any number of statements: all of them, or none."""
+        results = await self._write(await packed(_work.of_script, script), key)
+        return _operations.script_results(results)[1]
+
+    async def submit(
+        self, sql: str, parameters: Parameters = (), *, key: str | None = None
+    ) -> Pending:
+        """Like `execute`, but it waits only for room among the writes in flight."""
+        self._require_no_transaction()
+        work = self._plain._with_layout(_work.Work([_work.body_of(sql, parameters)]))
+        call: Call = _operations.write_call(work, self._flags | _wire.PIPELINED, key)
+        return Pending(onewriter.Pending(self._driver, call), await self._driver.start(call))
+
+    def transaction(self) -> Transaction:
+        """Hold the writer for an `async with` block. Inside another, this nests as a savepoint."""
+        layout = self._plain._with_layout(_work.Work([])).layout
+        return Transaction(self._driver, self._flags, self._holders, layout)
+
+    async def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        """Read from the file itself. This sees every write that has returned, in any process."""
+        return await self.read()._once(sql, parameters)
+
+    def read(self) -> View:
+        """One snapshot for an `async with` block."""
+        self._require_no_transaction()
+        return View(self._plain._readers)
+
+    def watch(self, *tables: str, timeout: float | None = None) -> Watch:
+        """As the blocking `watch`. Await it, or enter it, before looking at the data."""
+        return Watch(self._plain._new_watch(tables, timeout))
+
+    async def close(self) -> None:
+        """Wait for what was submitted, and raise the first error that nobody has read."""
+        if stack := self._holders.get(asyncio.current_task()):
+            self._driver.abandon(stack[0]._begin.number)
+        self._plain._driver = self._driver
+        await asyncio.to_thread(self._plain.close)
+
+    async def __aenter__(self) -> "Connection":
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            await self.close()
+        except sqlite3.Error as unread:
+            if kind is None:
+                raise
+            warn_unread(unread)
+
+    async def _write(self, work: _work.Work, key: str | None) -> _operations.Results:
+        self._require_no_transaction()
+        operation = _operations.write(self._plain._with_layout(work), self._flags, key)
+        return await self._driver.perform(operation)
+
+    def _require_no_transaction(self) -> None:
+        if asyncio.current_task() in self._holders:
+            raise sqlite3.ProgrammingError(
+                "this task has a transaction open on this connection; call the transaction's own"
+                " methods, since this call would wait for it or miss its writes"
+            )

@@ -1,0 +1,103 @@
+"""Runs the blocking client's session for an event loop.
+
+Tasks add their calls, and all that one turn of the loop has added goes out in one message. A thread
+does the waiting, which suits any loop: Windows's can't watch ZeroMQ's descriptors.
+"""
+
+import asyncio
+import sqlite3
+from contextlib import suppress
+from time import monotonic
+from typing import TypeVar
+
+from onewriter._driver import Driver
+from onewriter._operations import Operation, Results
+from onewriter._session import Call
+
+_T = TypeVar("_T")
+_Settled = list["asyncio.Future[None]"]
+
+
+class LoopDriver(Driver):
+    def __init__(self, path: str, timeout: float, autostart: bool) -> None:
+        self._futures: dict[Call, asyncio.Future[None]] = {}
+        self._flushing = False
+        self._room = asyncio.Lock()  # fair, so writes that wait for room keep their order
+        super().__init__(path, timeout, autostart)
+
+    async def start(self, call: Call) -> "asyncio.Future[None]":
+        """Returns once the call has its place in the order. The future is done when it is."""
+        loop = asyncio.get_running_loop()
+        if not call.transaction:  # the holder must be able to finish, whatever waits behind it
+            async with self._room:
+                while self._session.full:
+                    await asyncio.sleep(0.002)
+        future = loop.create_future()
+        with self._mutex:
+            self._add(call, monotonic())
+            call.thread = id(asyncio.current_task())
+            self._futures[call] = future
+            self._start_courier()
+        if not self._flushing:
+            self._flushing = True
+            loop.call_soon(self._flush)
+        return future
+
+    async def finish(self, call: Call) -> None:
+        """If cancelled, it gives up the call and its transaction."""
+        try:
+            await (await self.start(call))
+        except asyncio.CancelledError:
+            with self._mutex:
+                self._futures.pop(call, None)
+            self.abandon(call.number, call.transaction)
+            raise
+
+    async def results(self, call: Call) -> Results:
+        await self.finish(call)
+        if call.error:
+            raise call.error
+        return call.results
+
+    async def perform(self, operation: Operation[_T]) -> _T:
+        try:
+            call = next(operation)
+            while True:
+                await self.finish(call)
+                call = operation.throw(call.error) if call.error else next(operation)
+        except StopIteration as stop:
+            result: _T = stop.value
+            return result
+
+    def close(self) -> sqlite3.Error | None:
+        error = super().close()
+        self._settle()
+        return error
+
+    def _flush(self) -> None:
+        self._flushing = False
+        with self._mutex:
+            self._serve(monotonic())
+            self._ring()
+
+    def _deliver(self) -> None:
+        while True:
+            self._wait(lambda: not self._session.pending or any(c.done for c in self._futures))
+            self._settle()
+            with self._mutex:
+                if not (self._session.pending or any(call.done for call in self._futures)):
+                    self._courier = None
+                    return
+
+    def _settle(self) -> None:
+        with self._mutex:
+            futures = [self._futures.pop(call) for call in list(self._futures) if call.done]
+        if futures:
+            with suppress(RuntimeError):  # the loop has closed, and nobody waits
+                futures[0].get_loop().call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: _Settled) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -1,0 +1,112 @@
+"""Local reads and watches, with their waiting done on other threads."""
+
+import asyncio
+import itertools
+import sqlite3
+import threading
+from collections.abc import AsyncIterator, Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from onewriter import _readers, _watch
+from onewriter._statements import Parameters
+from onewriter._watch import Change
+
+_T = TypeVar("_T")
+_STREAMED_ROWS = 256
+
+# Its own, so that slow reads and the application's other work don't queue behind each other.
+_threads = ThreadPoolExecutor(64, thread_name_prefix="onewriter-read")
+
+
+class View:
+    """Queries that all see one snapshot, for `async with`. Cancelling one interrupts it."""
+
+    def __init__(self, readers: _readers.Readers) -> None:
+        self._view = _readers.View(readers)
+        self._turn = threading.Lock()
+
+    async def __aenter__(self) -> "View":
+        try:
+            await self._on_thread(self._view.__enter__)
+        except asyncio.CancelledError:
+            _threads.submit(self._in_turn, self._view.__exit__)
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.shield(self._on_thread(self._view.__exit__))
+
+    async def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        """All the rows of a query."""
+        return await self._on_thread(lambda: self._view.query(sql, parameters))
+
+    async def stream(self, sql: str, parameters: Parameters = ()) -> AsyncIterator[sqlite3.Row]:
+        """The rows of a query, fetched as they are needed."""
+        rows = await self._on_thread(lambda: self._view.stream(sql, parameters))
+        while chunk := await self._on_thread(lambda: list(itertools.islice(rows, _STREAMED_ROWS))):
+            for row in chunk:
+                yield row
+
+    async def _once(self, sql: str, parameters: Parameters) -> list[sqlite3.Row]:
+        def whole() -> list[sqlite3.Row]:
+            with self._view:
+                return self._view.query(sql, parameters)
+
+        return await self._on_thread(whole)
+
+    async def _on_thread(self, work: Callable[[], _T]) -> _T:
+        running = _threads.submit(self._in_turn, work)
+        try:
+            return await asyncio.wrap_future(running)
+        except asyncio.CancelledError:
+            # An interrupt is lost on a statement that hasn't started, so it is repeated.
+            while not running.done():
+                with suppress(sqlite3.Error, AttributeError):
+                    self._view._reader.connection.interrupt()  # type: ignore[union-attr]
+                await asyncio.sleep(0.002)
+            raise
+
+    def _in_turn(self, work: Callable[[], _T]) -> _T:
+        with self._turn:
+            return work()
+
+
+class Watch:
+    """It starts when it is awaited, entered with `async with`, or first iterated."""
+
+    def __init__(self, watch: _watch.Watch) -> None:
+        self._watch = watch
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="onewriter-watch")
+
+    def __await__(self) -> Generator[Any, None, "Watch"]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> "Watch":
+        await asyncio.wrap_future(self._thread.submit(self._watch._start))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __aiter__(self) -> "Watch":
+        return self
+
+    async def __anext__(self) -> Change:
+        if (change := await self.wait(self._watch._timeout)) is None:
+            raise StopAsyncIteration
+        return change
+
+    async def wait(self, timeout: float | None = None) -> Change | None:
+        """The next change, or None after `timeout` seconds. Cancelling loses no change."""
+        cancelled = threading.Event()
+        try:
+            gathering = self._thread.submit(self._watch._gather, timeout, cancelled.is_set)
+            await asyncio.wrap_future(gathering)
+        finally:
+            cancelled.set()
+        return self._watch._take()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._watch.close)

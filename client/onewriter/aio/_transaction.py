@@ -1,0 +1,110 @@
+"""Interactive transactions, which belong to a task as the blocking ones belong to a thread."""
+
+import asyncio
+import sqlite3
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from onewriter import _operations, _wire, _work
+from onewriter._readers import require_read
+from onewriter._session import Call
+from onewriter._statements import Parameters, Result
+from onewriter.aio._packing import packed
+
+if TYPE_CHECKING:
+    from onewriter.aio._driver import LoopDriver
+
+Holders = dict["asyncio.Task[Any] | None", list["Transaction"]]
+"""Each task's open transactions, from the outermost."""
+
+
+class Transaction:
+    """For `async with`. Cancelling any of its calls rolls all of it back."""
+
+    def __init__(
+        self, driver: "LoopDriver", flags: int, holders: Holders, layout: tuple[str, ...] = ()
+    ) -> None:
+        self._driver, self._flags, self._holders = driver, flags, holders
+        self._begin = Call(_wire.BEGIN, flags, options={"layout": layout} if layout else None)
+        self._task: asyncio.Task[Any] | None = None
+        self._stack: list[Transaction] = []
+        self._depth = 0
+
+    async def __aenter__(self) -> "Transaction":
+        if self._task:
+            raise sqlite3.ProgrammingError("a transaction can be entered only once")
+        self._task = asyncio.current_task()
+        stack = self._holders.get(self._task, [])
+        if stack:
+            self._begin, self._depth = stack[0]._begin, len(stack)
+            await self._driver.results(self._control(_wire.SAVEPOINT))
+        else:
+            await self._driver.results(self._begin)
+        self._stack = self._holders[self._task] = stack
+        stack.append(self)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if kind is None:
+                await self._driver.results(
+                    self._control(_wire.RELEASE if self._depth else _wire.COMMIT)
+                )
+            elif not self._depth and not issubclass(kind, Exception):
+                self._driver.abandon(self._begin.number)  # a task that is being ended can't wait
+            elif self._driver.usable and kind is not GeneratorExit:
+                op = _wire.ROLLBACK_TO if self._depth else _wire.ROLLBACK
+                await self._driver.finish(self._control(op))
+        finally:
+            del self._stack[self._depth :]
+            if not self._depth:
+                self._holders.pop(self._task, None)
+
+    async def execute(self, sql: str, parameters: Parameters = ()) -> Result:
+        """Run one statement."""
+        return _operations.merged(await self._run(_work.Work([_work.body_of(sql, parameters)])))
+
+    async def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
+        """Run one statement for each row of parameters: for all of them, or for none."""
+        return _operations.merged(await self._run(await packed(_work.of_rows, sql, rows)))
+
+    async def batch(self, statements: _work.Batch) -> list[Result]:
+        """Run several statements in one round trip: all of them, or none."""
+        return _operations.each(await self._run(await packed(_work.of_batch, statements)))
+
+    async def script(self, script: str) -> Result:
+        """Run SQL text with any number of statements: all of them, or none."""
+        return _operations.script_results(await self._run(await packed(_work.of_script, script)))[1]
+
+    async def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        """Read through the broker, seeing this transaction's own writes."""
+        require_read(sql)
+        return (await self.execute(sql, parameters)).rows
+
+    def transaction(self) -> "Transaction":
+        """A nested transaction: if its block raises, only that block is undone."""
+        self._require_open()
+        if asyncio.current_task() is not self._task:
+            raise sqlite3.ProgrammingError("only the task that began a transaction can nest one")
+        return Transaction(self._driver, self._flags, self._holders)
+
+    async def _run(self, work: _work.Work) -> _operations.Results:
+        self._require_open()
+        depth = len(self._stack) - 1
+        operation = _operations.write_within(work, self._begin.number, self._flags, depth)
+        return await self._driver.perform(operation)
+
+    def _control(self, op: int) -> Call:
+        return _operations.savepoint_call(op, self._begin.number, self._depth)
+
+    def _require_open(self) -> None:
+        if self not in self._stack:
+            raise sqlite3.ProgrammingError(
+                "this transaction is not open; use it inside `async with db.transaction() as tx:`"
+            )

@@ -1,0 +1,95 @@
+"""`doctor`, `status --watch`, metrics, and the manual's systemd unit."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+import onewriter
+from tests.broker import live_files
+from tests.support import COMMAND, cli, file_status
+
+
+def findings(path, status):
+    done = cli("doctor", path, "--json")
+    assert done.returncode == status, done.stdout + done.stderr
+    found = json.loads(done.stdout)
+    assert all(each["advice"] for each in found)
+    return {Path(each["path"]).name: each["what"] for each in found if each["level"] == "problem"}
+
+
+def state(directory):
+    return {each.name: (each.stat().st_mtime_ns, each.read_bytes()) for each in directory.iterdir()}
+
+
+def test_doctor_passes_a_sound_home_and_changes_nothing(home):
+    live_files.sql(home / "state", live_files.WAL + live_files.BANK)
+    (home / "log.jsonl").write_bytes(b'\xef\xbb\xbf{"a": 1}\r\n\r\n2')
+    before = state(home)
+    assert findings(home, 0) == {}
+    assert cli("doctor", home / "state").stdout.endswith("no problems found\n")
+    assert state(home) == before
+
+
+def test_doctor_names_each_problem(home):
+    for name in "damaged", "locked", "ghost", "swollen":
+        live_files.sql(home / name, live_files.WAL + live_files.BANK)
+    live_files.break_a_page(home / "damaged")
+    (home / "locked").chmod(0o444)
+    (home / "text.db").write_text("not a database" * 100)
+    (home / "log.jsonl").write_bytes(b'1\n{"cut\nNaN\n"\xff"\n5\n')
+    with live_files.holding(home / "ghost"), live_files.holding(home / "swollen"):
+        (home / "ghost-wal").unlink()
+        os.truncate(home / "swollen-wal", 70 << 20)
+        found = findings(home, 1)
+    assert sorted(found) == ["damaged", "ghost-wal", "locked", "log.jsonl", "swollen", "text.db"]
+    assert "line 2, 3, 4" in found["log.jsonl"]
+    assert re.search(r"deleted, and pid \d+", found["ghost-wal"])
+
+
+def test_status_can_be_watched_and_gives_rates(db, path):
+    command = [*COMMAND, "status", path, "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as shown:
+        try:
+            assert len({json.loads(shown.stdout.readline())["uptime_seconds"] for _ in "12"}) == 2
+        finally:
+            shown.kill()
+    db.execute("INSERT INTO t(v) VALUES (1)")
+    file = file_status(path)
+    assert (file["writes_per_second"] > 0, file["group_size"], file["commit_ms"] > 0) == (
+        True,
+        1,
+        True,
+    )
+
+
+def test_metrics_are_served_on_loopback(home, serve):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    serve("--metrics-port", port)
+    with onewriter.connect(home / "a.db") as db:
+        db.execute("CREATE TABLE t(v)")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://127.0.0.1:{port}/metrics") as page:
+        assert f'onewriter_commits_total{{file="{home}/a.db"}} 1.0' in page.read().decode()
+    assert f" 0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+    (home / "other").mkdir()
+    assert "can't serve metrics" in cli("serve", home / "other", "--metrics-port", port).stderr
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_the_manuals_unit_passes_systemds_check(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    unit = re.search(r"```ini\n(.*?)```", manual, re.DOTALL)[1]
+    path = tmp_path / "onewriter.service"
+    path.write_text(unit.replace("/usr/local/bin", os.path.dirname(sys.executable)))
+    done = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    assert (done.returncode, "onewriter.service" in done.stderr) == (0, False), done.stderr

@@ -7,14 +7,21 @@ import pytest
 from tests import support
 
 
+def pytest_runtest_setup(item):
+    if support.WINDOWS and item.get_closest_marker("posix"):
+        pytest.skip("needs what Windows lacks")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment():
     """No setting of the developer's applies, and no socket or log is left behind."""
-    runtime = tempfile.mkdtemp(prefix="ow-", dir="/tmp")  # short, as a socket's path must be
+    runtime = tempfile.mkdtemp(
+        prefix="ow-", dir=None if support.WINDOWS else "/tmp"
+    )  # short, as a socket's path must be
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("ONEWRITER_")]:
             patch.delenv(name)
-        patch.setenv("XDG_RUNTIME_DIR", runtime)
+        patch.setenv("LOCALAPPDATA" if support.WINDOWS else "XDG_RUNTIME_DIR", runtime)
         yield
     shutil.rmtree(runtime, ignore_errors=True)
 

@@ -15,9 +15,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import onewriter
-from onewriter import _lockfile, _posix
+from onewriter import _lockfile, _system
 
 COMMAND = [sys.executable, "-m", "onewriter_broker"]
+WINDOWS = sys.platform == "win32"
+KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL
 PATIENCE = 60.0
 connect = onewriter.connect  # the client that the `db` fixture uses
 FOREVER = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
@@ -36,7 +38,9 @@ def cli(*arguments, stdin=b"", **options):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=120, **options
     )
-    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    done.stdout, done.stderr = (
+        each.decode().replace(os.linesep, "\n") for each in (done.stdout, done.stderr)
+    )
     return done
 
 
@@ -76,16 +80,16 @@ def file_status(path):
 
 def kill_broker(directory):
     pid = owner(directory)
-    os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not _posix.is_running(pid))
+    os.kill(pid, KILL)
+    eventually(lambda: not _system.is_running(pid))
 
 
 def end_brokers_under(directory):
     """The ones that a test's clients started. Their lock files name them."""
     for lock in Path(directory).rglob(_lockfile.NAME):
         if (pid := owner(lock.parent)) and pid != os.getpid():
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            with suppress(OSError):
+                os.kill(pid, KILL)
 
 
 class Broker:
@@ -110,7 +114,7 @@ class Broker:
         return self._log.read_text()
 
     def stop(self):
-        self.process.terminate()
+        cli("stop", self.directory) if WINDOWS else self.process.terminate()
         assert self.process.wait(PATIENCE) == 0, self.log
 
     def kill(self):

@@ -1,7 +1,7 @@
-"""The detached broker that a client starts. The client has taken the lock, and passes it on.
+"""The detached broker that a client starts.
 
-The process that the client started exits with 0 once the broker listens, or else with 1 and the
-reason on standard error. The broker is its child, and so nobody's that has to collect it.
+Its starter reads standard error, which ends with a line of NUL once the broker listens, or else
+with the reason why it can't.
 """
 
 import os
@@ -9,30 +9,14 @@ import sys
 from contextlib import suppress
 
 from onewriter_broker import logs, ownership, settings
-from onewriter_broker.process import Process, hold_signals
+from onewriter_broker.process import Process, detach, hold_signals
 from onewriter_broker.runtime import Runtime
 from onewriter_broker.server import Server
 
-_LISTENING = b"\0"
 
-
-def main(directory: str, lock: int) -> None:
-    from_broker, to_starter = os.pipe()
-    if os.fork():
-        os.close(lock)
-        os.close(to_starter)
-        with open(from_broker, "rb") as pipe:
-            word = pipe.read()
-        if word != _LISTENING:
-            os.write(2, word)
-        os._exit(word != _LISTENING)
-    os.close(from_broker)
-    os.set_inheritable(lock, False)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    _serve(directory, lock, to_starter)
-
-
-def _serve(directory: str, lock: int, to_starter: int) -> None:
+def main(directory: str, starters_lock: int) -> None:
+    if (lock := detach(directory, starters_lock)) is None:
+        return
     try:
         signals = hold_signals()
         chosen = settings.load()
@@ -41,11 +25,12 @@ def _serve(directory: str, lock: int, to_starter: int) -> None:
         server = Server(directory, lock, runtime, chosen, automatic=True)
     except Exception as error:
         ownership.release(directory, lock)
-        os.write(to_starter, str(error).encode(errors="replace"))
+        os.write(2, str(error).encode(errors="replace"))
         os._exit(1)
-    os.chdir("/")  # so that it keeps no directory from being unmounted
+    os.chdir(os.sep)  # so that it keeps no directory from being unmounted or removed
     os.environ.pop("NOTIFY_SOCKET", None)  # that is the client's line to systemd
-    with suppress(BrokenPipeError):  # the starter was killed; clients may be waiting all the same
-        os.write(to_starter, _LISTENING)
-    os.close(to_starter)
+    with suppress(OSError):  # the starter was killed; clients may be waiting all the same
+        os.write(2, b"\n\0\n")
+    for descriptor in 1, 2:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     sys.exit(Process(server, signals).run())

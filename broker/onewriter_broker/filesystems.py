@@ -32,7 +32,7 @@ _wal_by_device: dict[int, bool] = {}
 def kind(directory: str, mounts: str = "/proc/self/mounts") -> str:
     """The filesystem's type, or "" where the system doesn't say."""
     found, longest = "", -1
-    with suppress(OSError), open(mounts, "rb") as table:
+    with suppress(OSError, ValueError), open(mounts, "rb") as table:
         for line in table:
             point, name = line.split()[1:3]
             mount = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), point))

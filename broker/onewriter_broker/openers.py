@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,7 +21,7 @@ class Opener(NamedTuple):
 
 
 def openers_under(directory: str) -> Iterator[Opener]:
-    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+    for link in glob.iglob("/proc/[0-9]*/fd/*") if sys.platform == "linux" else ():
         pid = int(link.split("/")[2])
         with suppress(OSError):
             path = os.readlink(link)

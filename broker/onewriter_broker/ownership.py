@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from onewriter import _lockfile, _posix, _wire
+from onewriter import _lockfile, _system, _wire
 from onewriter._channel import exchange
 from onewriter._errors import Unavailable
 from onewriter_broker import filesystems
@@ -32,7 +32,9 @@ def taken(directory: str) -> Iterator[int]:
 
 def release(directory: str, lock: int) -> None:
     path = os.path.join(directory, _lockfile.NAME)
-    if _lockfile.is_at(lock, path):
+    if _system.WINDOWS:
+        _system.unlock(lock)  # a name that is being deleted there can't be made again
+    elif _lockfile.is_at(lock, path):
         with suppress(OSError):
             os.unlink(path)
     os.close(lock)
@@ -44,7 +46,10 @@ def _take(directory: str) -> int:
     while (lock := _lockfile.acquire(directory)) is None:
         held = _lockfile.inspect(directory)
         if held and held.owner and held.owner.automatic and held.socket():
-            if (lock := _take_over(held)) is not None:
+            if _system.WINDOWS:  # where a lock file can't be replaced
+                exchange(held.socket() or "", (_wire.STOP, _wire.PROTOCOL, True), 5.0)
+                give_up = time.monotonic() + _STARTING_PATIENCE
+            elif (lock := _take_over(held)) is not None:
                 break
         elif (held and held.owner) or time.monotonic() > give_up:
             raise Unavailable(
@@ -61,18 +66,18 @@ def _take_over(held: _lockfile.Held) -> int | None:
     turn = os.open(held.directory, os.O_RDONLY)  # locked, so that of two `serve`s one does this
     old = lock = -1
     try:
-        if not _posix.try_lock(turn) or _lockfile.inspect(held.directory) != held:
+        if not _system.try_lock(turn) or _lockfile.inspect(held.directory) != held:
             return None
-        old = _posix.open_plain(path, os.O_RDONLY)
+        old = _system.open_plain(path, os.O_RDONLY)
         lock, name = tempfile.mkstemp(dir=held.directory, prefix=".onewriter.partial-")
-        os.fchmod(lock, 0o644)
-        _posix.try_lock(lock)
+        _system.let_all_read(lock)
+        _system.try_lock(lock)
         os.replace(name, path)
         _log.info("taking over from %s", held)
         if control := held.socket():
             exchange(control, (_wire.STOP, _wire.PROTOCOL, True), 5.0)
         give_up = time.monotonic() + _HAND_OVER_PATIENCE
-        while _posix.is_locked(old):
+        while _system.is_locked(old):
             if time.monotonic() > give_up:
                 raise Unavailable(f"{held} does not hand {held.directory} over")
             time.sleep(0.005)
@@ -83,6 +88,13 @@ def _take_over(held: _lockfile.Held) -> int | None:
         for descriptor in turn, old, lock:
             if descriptor >= 0:
                 os.close(descriptor)
+
+
+def _relative(path: str, start: str) -> str:
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:  # on another drive
+        return path
 
 
 class Claims:
@@ -133,9 +145,9 @@ class Claims:
     def _publish(self, directory: str) -> None:
         owner = _lockfile.Owner(
             pid=os.getpid(),
-            host=_posix.host_name(),
+            host=_system.host_name(),
             socket=self._control,
-            socket_from_here=os.path.relpath(self._control, directory),
+            socket_from_here=_relative(self._control, directory),
             below=os.path.relpath(directory, self._root),
             automatic=self._automatic,
         )

@@ -1,7 +1,6 @@
 """A ZeroMQ ROUTER socket: decodes what comes, sends without waiting, and notices who has left."""
 
 import os
-import select
 import socket
 import struct
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from onewriter import _posix, _wire
+from onewriter import _system, _transport, _wire
 from onewriter._errors import Unavailable
 from onewriter_broker.core.store import Delivery
 
@@ -48,7 +47,7 @@ def new_context(most_sockets: int) -> Context:
 class Port:
     """For one thread, but for `ring`."""
 
-    def __init__(self, context: Context, path: str, max_message: int) -> None:
+    def __init__(self, context: Context, path: str, max_message: int, *, tcp: bool) -> None:
         self.path = path
         self.on_message: Callable[[bytes, _wire.Message], None] = lambda peer, message: None
         self.on_malformed: Callable[[bytes, Unavailable], None] = lambda peer, error: None
@@ -61,7 +60,7 @@ class Port:
         self._monitor = context.socket(zmq.PAIR)
         self._bell, self._ringer = socket.socketpair()
         try:
-            self._listen(max_message)
+            self._listen(max_message, tcp)
         except BaseException:
             self.close()
             raise
@@ -110,7 +109,7 @@ class Port:
 
     def is_running(self, peer: bytes) -> bool:
         pid = self._peers.get(peer, (0, 0))[1]
-        return not pid or _posix.is_running(pid)
+        return not pid or _system.is_running(pid)
 
     def suspects(self, now: float) -> list[bytes]:
         """Peers that may have left. A disconnect names only a descriptor, and those are reused."""
@@ -132,7 +131,7 @@ class Port:
         """Sleep until something comes. Call only after `poll` found nothing, with no send since."""
         if self._closed_descriptors:
             seconds = min(seconds, _LOOK_EVERY)
-        for descriptor, _ in self._poller.poll(min(max(seconds, 0.0), 3600.0) * 1000):
+        for descriptor in _system.readable(self._descriptors, min(max(seconds, 0.0), 3600.0)):
             if descriptor == self._monitor_descriptor:
                 self._look_at = 0.0
             elif descriptor == self._bell.fileno():
@@ -153,7 +152,7 @@ class Port:
         self._bell.close()
         self._ringer.close()
 
-    def _listen(self, max_message: int) -> None:
+    def _listen(self, max_message: int, tcp: bool) -> None:
         listener = self._socket
         listener.router_mandatory = True
         listener.sndhwm = listener.rcvhwm = _HIGH_WATER
@@ -164,11 +163,9 @@ class Port:
         self._monitor.rcvhwm = 0
         self._monitor.connect(watch)
         self._monitor_descriptor = self._monitor.fileno()
-        listener.bind(f"ipc://{self.path}")
+        _transport.bind(listener, self.path, tcp=tcp)
         self._ringer.setblocking(False)
-        self._poller = select.poll()
-        for descriptor in listener.fileno(), self._monitor_descriptor, self._bell.fileno():
-            self._poller.register(descriptor, select.POLLIN)
+        self._descriptors = listener.fileno(), self._monitor_descriptor, self._bell.fileno()
 
     def _meet(self, peer: bytes, frame: Any) -> None:
         self.forget(peer)

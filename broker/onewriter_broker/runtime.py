@@ -6,10 +6,11 @@ Being 0700 is what keeps other users from reaching a broker, or from posing as o
 import hashlib
 import itertools
 import os
-import stat
 import tempfile
 import time
 from contextlib import suppress
+
+from onewriter import _system
 
 _LONGEST_SOCKET = 103  # bytes: macOS allows that, and Linux 107
 _LONGEST_NAME = 32
@@ -44,7 +45,7 @@ class Runtime:
 
 
 def _choose(socket_dir: str) -> str:
-    name = f"onewriter-{os.geteuid()}"
+    name = f"onewriter-{_system.user()}"
     if socket_dir:
         os.makedirs(socket_dir, exist_ok=True)
         directory = os.path.join(os.path.realpath(socket_dir), name)
@@ -53,17 +54,19 @@ def _choose(socket_dir: str) -> str:
         if not _make_private(directory):
             raise PermissionError(f"{directory} must be a directory of yours, with mode 0700")
         return directory
-    for parent in filter(
-        None, (os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR"), "/tmp")
-    ):
+    variables = ("LOCALAPPDATA",) if _system.WINDOWS else ("XDG_RUNTIME_DIR", "TMPDIR")
+    fallback = tempfile.gettempdir() if _system.WINDOWS else "/tmp"
+    for parent in filter(None, (*map(os.environ.get, variables), fallback)):
         directory = os.path.join(os.path.realpath(parent), name)
         with suppress(OSError):
             if _fits(directory) and _make_private(directory):
                 return directory
-    return tempfile.mkdtemp(prefix=f"{name}-", dir="/tmp")  # someone else has taken that name
+    return tempfile.mkdtemp(prefix=f"{name}-", dir=fallback)  # someone else has taken that name
 
 
 def _fits(directory: str) -> bool:
+    if _system.WINDOWS:
+        return True
     encoded = os.fsencode(directory)
     return len(encoded) + _LONGEST_NAME <= _LONGEST_SOCKET and encoded == directory.encode(
         errors="replace"
@@ -73,6 +76,4 @@ def _fits(directory: str) -> bool:
 def _make_private(directory: str) -> bool:
     with suppress(FileExistsError):
         os.mkdir(directory, 0o700)
-    status = os.lstat(directory)
-    ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
-    return ours and not status.st_mode & 0o077
+    return _system.is_private(os.lstat(directory))

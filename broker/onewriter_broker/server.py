@@ -11,7 +11,7 @@ from typing import Any
 import apsw
 import zmq
 
-from onewriter import _lockfile, _posix, _wire
+from onewriter import _lockfile, _wire
 from onewriter._errors import LimitExceeded, Unavailable, describe
 from onewriter._version import __version__
 from onewriter_broker.appending.store import Log
@@ -95,8 +95,11 @@ class Server:
                 raise
             _log.warning("%s", error)  # another directory's broker may have the same variable
 
+    def _new_port(self, max_message: int) -> Port:
+        return Port(self._context, self._runtime.new_socket(), max_message, tcp=self._settings.tcp)
+
     def _listen(self) -> None:
-        self._control = Port(self._context, self._runtime.new_socket(), 1 << 16)
+        self._control = self._new_port(1 << 16)
         self._control.on_message = self._answer
         self._control.on_malformed = self._refuse
         self._claims.publish(self._control.path)
@@ -144,7 +147,7 @@ class Server:
                 )
             unused.leave(patient=True)
             return None
-        port = Port(self._context, self._runtime.new_socket(), self._settings.max_message)
+        port = self._new_port(self._settings.max_message)
         try:
             tenancy = Tenancy(lambda: self._claims.still_ours(directory), port.ring)
             store = _store_for(kind, path, self._settings, tenancy)
@@ -203,7 +206,7 @@ class Server:
                 worker.leave(patient=True)
         if self._automatic and (
             now - self._last_used >= self._settings.idle_exit
-            or _lockfile.find_above(self._root, _posix.trusted_users())
+            or _lockfile.find_above(self._root, _lockfile.trusted_users())
         ):
             self.leave(patient=True)
 

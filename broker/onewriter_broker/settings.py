@@ -61,6 +61,7 @@ def _setting(default: _T, parse: Callable[[str], _T], meaning: str) -> _T:
 @dataclass(frozen=True)
 class Settings:
     socket_dir: str = _setting("", directory, "Keep the sockets under this directory.")
+    tcp: bool = _setting(False, switch, "Use loopback TCP with CURVE, as Windows always does.")
     idle_exit: float = _setting(60.0, seconds, "An auto-started broker exits when idle this long.")
     close_after: float = _setting(60.0, seconds, "Close a file that was unused for this long.")
     hold_timeout: float = _setting(

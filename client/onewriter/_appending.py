@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from onewriter import _arguments, _wire
+from onewriter import _arguments, _system, _wire
 from onewriter._session import Call
 
 _Path = str | os.PathLike[str]
@@ -52,7 +52,7 @@ class Appender:
 
 
 _appender = lru_cache(maxsize=16)(Appender)
-os.register_at_fork(after_in_child=_appender.cache_clear)
+_system.at_fork(after_in_child=_appender.cache_clear)
 
 
 def _line(record: Any, name: str) -> bytes:

@@ -6,13 +6,13 @@ that was disconnected stays so.
 
 import itertools
 import os
-import select
 import time
+from contextlib import suppress
 from typing import Any
 
 import zmq
 
-from onewriter import _wire
+from onewriter import _system, _transport, _wire
 from onewriter._errors import rebuild
 
 # Plain integers: pyzmq's enums cost more than the calls they are passed to.
@@ -50,11 +50,12 @@ class Channel:
         watch = f"inproc://onewriter-{next(_serial)}"
         self._socket.monitor(watch, _ENDED)
         self._monitor.connect(watch)
-        self._socket.connect(f"ipc://{path}")
+        self._connected = _transport.connect(self._socket, path)
         self.descriptors = self._socket.fileno(), self._monitor.fileno()
 
     def send(self, message: _wire.Message) -> None:
-        _send(self._socket, _wire.pack(message), _NOBLOCK)
+        with suppress(zmq.Again):  # it never connected, and `ended` says so
+            _send(self._socket, _wire.pack(message), _NOBLOCK)
 
     def ask(self, message: _wire.Message) -> _wire.Message | None:
         """Send, and wait a moment for any message, without leaving ZeroMQ in between."""
@@ -73,14 +74,11 @@ class Channel:
     def ended(self) -> bool:
         """Whether the broker is gone. What it sent before that can still be received."""
         events: Any = self._monitor.get(_EVENTS)
-        return bool(events & _POLLIN)
+        return bool(events & _POLLIN) or not self._connected
 
     def wait(self, seconds: float) -> None:
         """Sleep until something may have come. Call only after `receive` gave None."""
-        poller = select.poll()
-        for descriptor in self.descriptors:
-            poller.register(descriptor, select.POLLIN)
-        poller.poll(seconds * 1000)
+        _system.readable(self.descriptors, seconds)
 
     def close(self, linger_ms: int = 0) -> None:
         if not self._socket.closed:

@@ -5,10 +5,11 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from onewriter import _arguments, _operations, _sql, _wire, _work
+from onewriter import _arguments, _operations, _sql, _system, _wire, _work
 from onewriter._errors import warn_unread
 from onewriter._operations import Results
 from onewriter._readers import Querying, Readers, View
@@ -146,6 +147,8 @@ class Connection(Querying):
                 if transaction := open_transaction(self._holders):
                     driver.abandon(transaction._number)
                 driver.drain()
+                if _system.WINDOWS and driver.link:
+                    _release_file(driver)
         finally:
             self._readers.close()
             if driver is not None:
@@ -225,6 +228,12 @@ class Connection(Querying):
             )
 
 
+def _release_file(driver: "Driver") -> None:
+    """Windows lets nobody rename or delete a file that the broker has open."""
+    with suppress(sqlite3.Error):
+        driver.call(Call(_wire.WRITE, options={"checkpoint": "close", "patience": 1.0}))
+
+
 def _after_fork() -> None:
     """The child is a new client. What was in flight, or in a transaction, stays the parent's."""
     for connection in _connections:
@@ -233,4 +242,4 @@ def _after_fork() -> None:
         connection._starting = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_system.at_fork(after_in_child=_after_fork)

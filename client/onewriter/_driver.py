@@ -8,7 +8,6 @@ runs out and another thread takes over.
 
 import atexit
 import os
-import select
 import socket
 import sqlite3
 import sys
@@ -22,7 +21,7 @@ from typing import TypeVar
 
 import zmq
 
-from onewriter import _discovery, _schema, _wire
+from onewriter import _discovery, _schema, _system, _wire
 from onewriter._channel import Channel
 from onewriter._errors import OutcomeUnknown, Unavailable, warn_unread
 from onewriter._operations import Operation, Results
@@ -249,7 +248,7 @@ class Driver:
 
     def _wait(self, finished: Callable[[], bool], call: Call | None = None) -> None:
         me = threading.get_ident()
-        woken: list[tuple[int, int]] = []
+        woken: list[int] = []
         try:
             while True:
                 with self._mutex:
@@ -275,7 +274,7 @@ class Driver:
                 if turn is not None:
                     turn.acquire(timeout=_SLICE)
                 elif linked:
-                    woken = _sleep_on(descriptors)
+                    woken = _system.readable(descriptors, _SLICE)
                 else:
                     self._connect()
         finally:
@@ -286,14 +285,14 @@ class Driver:
                     self._followers.pop(me, None)
                     self._wake_followers()
 
-    def _serve(self, now: float, woken: list[tuple[int, int]] | None = None) -> None:
+    def _serve(self, now: float, woken: list[int] | None = None) -> None:
         """Do all that can be done without waiting."""
         session = self._session
         awaited = len(session.pending)
         while self._abandoned:
             session.abandon(self._abandoned[0])
             self._abandoned.popleft()
-        for descriptor, _ in woken or ():
+        for descriptor in woken or ():
             if descriptor == self._descriptors[0]:
                 with suppress(OSError):
                     self._bell.recv(4096)
@@ -408,15 +407,8 @@ def _at_exit() -> None:
             warn_unread(error)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_system.at_fork(after_in_child=_after_fork)
 atexit.register(_at_exit)
-
-
-def _sleep_on(descriptors: tuple[int, ...]) -> list[tuple[int, int]]:
-    poller = select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, select.POLLIN)
-    return poller.poll(_SLICE * 1000)
 
 
 def _identity() -> dict[str, object]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from onewriter import _posix
+from onewriter import _system
 from onewriter._errors import Unavailable
 
 NAME = ".onewriter.lock"
@@ -41,7 +41,7 @@ class Held(NamedTuple):
         beside = os.path.normpath(os.path.join(self.directory, self.owner.socket_from_here))
         for path in (self.owner.socket, beside):
             try:
-                if stat.S_ISSOCK(os.stat(path).st_mode):
+                if stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFSOCK, stat.S_IFREG):
                     return path
             except PermissionError:
                 raise Unavailable(
@@ -50,7 +50,7 @@ class Held(NamedTuple):
                 ) from None
             except OSError:
                 continue
-        if self.owner.host != _posix.host_name():
+        if self.owner.host != _system.host_name():
             raise Unavailable(
                 f"{self.directory} is owned by {self}; SQLite files can be written from one host"
                 " only, and containers must share the broker's --socket-dir"
@@ -63,15 +63,19 @@ class Held(NamedTuple):
         return f"the broker with pid {self.owner.pid} on {self.owner.host}"
 
 
+def trusted_users() -> set[int]:
+    return {0, _system.user()}
+
+
 def inspect(directory: str) -> Held | None:
     """Who holds this directory's lock, if anyone does."""
     try:
-        descriptor = _posix.open_plain(os.path.join(directory, NAME), os.O_RDONLY)
+        descriptor = _system.open_plain(os.path.join(directory, NAME), os.O_RDONLY)
     except OSError:
         return None
     try:
         status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode) or not _posix.is_locked(descriptor):
+        if not stat.S_ISREG(status.st_mode) or not _system.is_locked(descriptor):
             return None
         return Held(directory, status.st_uid, _parse(os.read(descriptor, 65536)))
     finally:
@@ -80,7 +84,7 @@ def inspect(directory: str) -> Held | None:
 
 def find(directory: str, database: str | None = None) -> Held | None:
     """The broker for files in `directory`: its owner, or else the nearest `serve` above it."""
-    trusted = _posix.trusted_users()
+    trusted = trusted_users()
     if database is not None:
         with suppress(OSError):
             trusted.add(os.stat(database).st_uid)
@@ -106,23 +110,25 @@ def acquire(directory: str) -> int | None:
     """Take the directory's lock and return its descriptor, or None if it's not to be had now."""
     path = os.path.join(directory, NAME)
     try:
-        descriptor = _posix.open_plain(path, os.O_RDWR | os.O_CREAT)
+        descriptor = _system.open_plain(path, os.O_RDWR | os.O_CREAT)
     except PermissionError:
         if not os.path.lexists(path):
             raise
-        descriptor = _posix.open_plain(path, os.O_RDONLY)  # another user left it
+        descriptor = _system.open_plain(path, os.O_RDONLY)  # another user left it
     try:
-        if _posix.try_lock(descriptor) and is_at(descriptor, path):
+        if _system.try_lock(descriptor) and is_at(descriptor, path):
             status = os.fstat(descriptor)
-            ours = status.st_uid == os.geteuid() and status.st_mode & stat.S_IWUSR
+            ours = status.st_uid == _system.user() and status.st_mode & stat.S_IWUSR
             if ours and status.st_nlink == 1 and stat.S_ISREG(status.st_mode):
                 os.ftruncate(descriptor, 0)
-                os.fchmod(descriptor, 0o644)
-                return os.dup(descriptor)
+                _system.let_all_read(descriptor)
+                return descriptor
             os.unlink(path)  # clients wouldn't trust it, or it is another file's second name
-        return None
-    finally:
+    except BaseException:
         os.close(descriptor)
+        raise
+    os.close(descriptor)
+    return None
 
 
 def is_at(descriptor: int, path: str) -> bool:
@@ -135,7 +141,7 @@ def is_at(descriptor: int, path: str) -> bool:
 
 def publish(descriptor: int, owner: Owner) -> None:
     content = json.dumps({"format": FORMAT, **owner._asdict()}).encode() + b"\n"
-    os.pwrite(descriptor, content, 0)
+    _system.write_at(descriptor, content, 0)
     os.ftruncate(descriptor, len(content))
 
 

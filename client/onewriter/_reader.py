@@ -5,8 +5,10 @@ import sqlite3
 import threading
 import weakref
 from pathlib import Path
-from time import monotonic, sleep
+from time import perf_counter, sleep
 from typing import NamedTuple
+
+from onewriter import _system
 
 LOOK_EVERY = 0.002
 """A reader in a tight loop looks at the path this often. A broker waits longer than this before it
@@ -81,7 +83,7 @@ class Reader:
         """Whether it is open, on the files that are at the path now."""
         if self.closed:
             return False
-        began = monotonic()
+        began = perf_counter()
         now, then = self._look(), self.files
         # With no WAL to signal it, SQLite wouldn't notice a backup copied over the file.
         if now[:3] == then[:3] and (now.wal_size or now.changed == then.changed):
@@ -89,7 +91,7 @@ class Reader:
             return True
         if then.database and now.database != then.database:
             # The old file's WAL is beside the new one until the broker has noticed as well.
-            while now.wal == then.wal and now.wal_size and monotonic() < began + _STALE_WAL_WAIT:
+            while now.wal == then.wal and now.wal_size and perf_counter() < began + _STALE_WAL_WAIT:
                 sleep(0.01)
                 now = self._look()
         elif then.shm and now.shm != then.shm:
@@ -121,7 +123,7 @@ class Reader:
             database.st_ino if database else 0,
             wal.st_ino if wal else 0,
             shm.st_ino if shm else 0,
-            database.st_ctime_ns if database else 0,
+            _system.changed_at(database) if database else 0,
             wal.st_size if wal else 0,
         )
 
@@ -153,9 +155,9 @@ _paused: list[Reader] = []
 
 def _pause() -> None:
     _opening.acquire()
-    deadline = monotonic() + _FORK_WAIT
+    deadline = perf_counter() + _FORK_WAIT
     for reader in list(_all):
-        if not reader.lock.acquire(timeout=max(0.0, deadline - monotonic())):
+        if not reader.lock.acquire(timeout=max(0.0, deadline - perf_counter())):
             reader.connection.interrupt()
             if not reader.lock.acquire(timeout=_FORK_WAIT):
                 continue
@@ -174,4 +176,4 @@ def _close_inherited() -> None:
     _resume()
 
 
-os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_close_inherited)
+_system.at_fork(before=_pause, after_in_parent=_resume, after_in_child=_close_inherited)

@@ -5,7 +5,7 @@ import sqlite3
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from onewriter import _sql
@@ -98,7 +98,7 @@ class Querying:
         else:
             with reader.lock:
                 try:
-                    if monotonic() < reader.look_at or reader.is_current():
+                    if perf_counter() < reader.look_at or reader.is_current():
                         rows = reader.cursor.execute(sql, parameters).fetchall()
                         self._idle.append(reader)
                         return rows

@@ -1,9 +1,7 @@
 """Appends as their callers see them: the library, the command, and the file that results."""
 
-import fcntl
 import json
 import os
-import resource
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import onewriter
+from onewriter import _system
 from tests.support import COMMAND, cli, column, eventually, file_status, status
 
 
@@ -20,7 +19,7 @@ def log(path):
 
 
 def records(log):
-    return [json.loads(line) for line in log.read_text().splitlines()]
+    return [json.loads(line) for line in log.read_text("utf-8").splitlines()]
 
 
 def test_records_come_out_as_they_went_in(log):
@@ -33,7 +32,7 @@ def test_records_come_out_as_they_went_in(log):
     onewriter.append(log, given[0])
     onewriter.append_many(log, iter(given[1:]))
     assert records(log) == given
-    assert "日本語" in log.read_text()
+    assert "日本語" in log.read_text("utf-8")
 
 
 @pytest.mark.parametrize(("bad", "kind"), [(float("nan"), ValueError), ({1, 2}, TypeError)])
@@ -75,10 +74,11 @@ def test_it_follows_rotation_truncation_and_deletion(log):
     assert records(log) == [5]
 
 
+@pytest.mark.posix
 def test_it_waits_for_flock_and_then_writes_to_the_file_that_is_there(log):
     onewriter.append(log, 1)
     with ThreadPoolExecutor() as pool, open(log, "ab", buffering=0) as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+        _system.lock(held.fileno())
         with pytest.raises(onewriter.Busy, match="flock"):
             onewriter.append(log, "never", timeout=1)
         waiting = pool.submit(onewriter.append, log, 3)
@@ -90,6 +90,7 @@ def test_it_waits_for_flock_and_then_writes_to_the_file_that_is_there(log):
     assert (records(rotated), records(log)) == ([1, 2], [3])
 
 
+@pytest.mark.posix
 def test_it_gets_its_turn_among_programs_that_hold_the_lock_all_the_time(log, spawn):
     code = """if 1:
         import fcntl, sys, time
@@ -108,10 +109,11 @@ def test_it_gets_its_turn_among_programs_that_hold_the_lock_all_the_time(log, sp
     for number in range(30):
         onewriter.append(log, number)
     with open(log) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        _system.lock(file.fileno())
         assert [each for each in records(log) if each != "foreign"] == list(range(30))
 
 
+@pytest.mark.posix
 def test_threads_and_forked_children_keep_their_own_order(log, spawn):
     code = """if 1:
         import os, sys, threading, onewriter
@@ -130,6 +132,7 @@ def test_threads_and_forked_children_keep_their_own_order(log, spawn):
         assert [number for who, number in found if who == name] == list(range(50))
 
 
+@pytest.mark.posix
 def test_it_never_appends_to_a_database_a_sidecar_or_the_lock_file(db, path):
     closed, linked = path.with_name("closed.jsonl"), path.with_name("linked.jsonl")
     onewriter.snapshot(path, closed)
@@ -150,6 +153,7 @@ def test_it_never_appends_to_a_database_a_sidecar_or_the_lock_file(db, path):
 
 
 def test_a_short_write_is_taken_back_and_the_next_append_is_whole(home, serve):
+    resource = pytest.importorskip("resource")
     broker, log = serve(), home / "log.jsonl"
     log.write_text(json.dumps("x" * 100_000) + "\n")
     before = log.read_bytes()
@@ -162,6 +166,7 @@ def test_a_short_write_is_taken_back_and_the_next_append_is_whole(home, serve):
     assert log.read_bytes() == before + b"2\n"
 
 
+@pytest.mark.posix
 def test_the_notes_drop_the_records_when_idle_and_go_with_the_broker(home, serve):
     broker = serve()
     onewriter.append(home / "log.jsonl", "a secret")

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 import onewriter
-from onewriter import _lockfile, _posix
+from onewriter import _lockfile, _system
 from tests.support import PATIENCE, cli, column, eventually, file_status, kill_broker, owner, status
 
 CREATE = "CREATE TABLE IF NOT EXISTS t(v)"
@@ -131,7 +131,7 @@ def test_an_auto_started_broker_hands_over_under_load(home, serve, below):
             for pending in [db.submit(INSERT, (count + n,)) for n in range(5)]:
                 pending.result()
             count += 5
-    eventually(lambda: not _posix.is_running(first))
+    eventually(lambda: not _system.is_running(first))
     assert column(path, VALUES) == list(range(count))
 
 

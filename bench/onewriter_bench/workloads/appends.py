@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onewriter
-from onewriter import _posix
+from onewriter import _system
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders.brokered import serving
 from onewriter_bench.contenders.interface import Contender
@@ -39,10 +39,10 @@ class _Direct(Contender[LogSession]):
 
             def append(record: object) -> None:
                 line = json.dumps(record).encode() + b"\n"
-                _posix.lock(file.fileno())
+                _system.lock(file.fileno())
                 file.write(line)
                 os.fsync(file.fileno())
-                _posix.unlock(file.fileno())
+                _system.unlock(file.fileno())
 
             yield LogSession(directory / _NAME, append)
 

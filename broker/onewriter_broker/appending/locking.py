@@ -6,7 +6,7 @@ time-out. So a thread makes that call, and lets go at once if nobody wants the l
 
 import threading
 
-from onewriter import _posix
+from onewriter import _system
 from onewriter_broker.appending.target import Target
 
 
@@ -31,7 +31,7 @@ class Queuer:
         assert self._target is not None
         locked = False
         try:
-            _posix.lock(self._target.descriptor)
+            _system.lock(self._target.descriptor)
             locked = True
         finally:
             with self._changed:

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from onewriter import _lockfile, _posix, _wire
+from onewriter import _lockfile, _system, _wire
 from onewriter_broker.core.receipts import Entry, Retention, Term
 
 FORMAT = 1
@@ -94,7 +94,7 @@ class Notes:
             self._keep(Note(note.term, entries, None))
         if self._descriptor >= 0 and (entries is note.entries or not entries):
             with suppress(OSError):
-                os.pwrite(self._descriptor, _DONE if entries else _VOID, self._start)
+                _system.write_at(self._descriptor, _DONE if entries else _VOID, self._start)
                 return
         self._let_go()
         with suppress(OSError):
@@ -114,7 +114,7 @@ class Notes:
         self._let_go()
         with suppress(FileNotFoundError):
             os.unlink(draft)
-        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = _system.open_plain(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             _write_at(descriptor, content, 0)
             os.replace(draft, self.path)
@@ -176,11 +176,11 @@ def _frame(mark: bytes, content: object) -> bytes:
 def _read(path: str) -> Iterator[tuple[bytes, Any]]:
     """The frames up to the first torn one. Notes that another user left are not believed."""
     try:
-        if os.lstat(path).st_uid != os.geteuid():
+        if os.lstat(path).st_uid != _system.user():
             return
     except FileNotFoundError:
         return
-    with open(_posix.open_plain(path, os.O_RDONLY), "rb") as file:
+    with open(_system.open_plain(path, os.O_RDONLY), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         while len(head := file.read(_FRAME.size)) == _FRAME.size:
             mark, length, checksum = _FRAME.unpack(head)
@@ -192,4 +192,4 @@ def _read(path: str) -> Iterator[tuple[bytes, Any]]:
 def _write_at(descriptor: int, data: bytes, offset: int) -> None:
     left = memoryview(data)
     while left:
-        left = left[os.pwrite(descriptor, left, offset + len(data) - len(left)) :]
+        left = left[_system.write_at(descriptor, left, offset + len(data) - len(left)) :]

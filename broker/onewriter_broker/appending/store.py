@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from onewriter import _lockfile, _posix, _wire
+from onewriter import _lockfile, _system, _wire
 from onewriter_broker.appending.locking import Queuer
 from onewriter_broker.appending.notes import Note, Notes
 from onewriter_broker.appending.target import Fate, Target, check_name, refusal
@@ -133,7 +133,7 @@ class Log:
         for _ in range(3):
             if self._queuer is None or self._queuer.ended:
                 target = self._open()
-                self._queuer = None if _posix.try_lock(target.descriptor) else Queuer(target)
+                self._queuer = None if _system.try_lock(target.descriptor) else Queuer(target)
             if self._queuer is not None:
                 if (claimed := self._queuer.claim(_IN_LINE)) is None:
                     break

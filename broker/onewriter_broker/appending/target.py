@@ -8,7 +8,7 @@ import sqlite3
 import stat
 from contextlib import suppress
 
-from onewriter import _posix
+from onewriter import _system
 from onewriter_broker.appending.notes import Placement
 from onewriter_broker.copying import headers, system
 
@@ -42,18 +42,17 @@ def check_name(path: str) -> None:
         raise refusal(path, "it is not a regular file")
     if not status.st_size and any(os.path.lexists(path + each) for each in ("-wal", "-shm")):
         raise refusal(path, "it is an SQLite database")
-    if status.st_nlink > 1 and _posix.has_open(status):
+    if status.st_nlink > 1 and _system.has_open(status):
         raise refusal(path, "it is another name of a file that the broker has open")
 
 
 class Target:
     def __init__(self, path: str) -> None:
         self.path = path
-        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-        self.descriptor = os.open(path, flags, 0o666)
+        self.descriptor = _system.open_plain(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
 
     def check_content(self) -> None:
-        start = os.pread(self.descriptor, len(headers.MAGIC), 0)
+        start = _system.read_at(self.descriptor, len(headers.MAGIC), 0)
         for magics, reason in _NOT_LINES.items():
             if start.startswith(magics):
                 raise refusal(self.path, reason)
@@ -64,7 +63,9 @@ class Target:
         context = self._context(status.st_size)
         fresh = context.endswith(b"\n") or context in (b"", codecs.BOM_UTF8)
         data = b"".join(lines if fresh else [b"\n", *lines])
-        return Placement(status.st_ino, status.st_ctime_ns, status.st_size, _digest(context), data)
+        return Placement(
+            status.st_ino, _system.changed_at(status), status.st_size, _digest(context), data
+        )
 
     def write(self, data: bytes) -> None:
         """In one call where it can be, so that a writer who takes no lock can't get between."""
@@ -95,7 +96,7 @@ class Target:
             return Fate.UNKNOWN
         if status.st_size == placement.offset:
             # A write that is killed can change the times alone. So does emptying a copied file.
-            emptied = not status.st_size and status.st_ctime_ns != placement.changed
+            emptied = not status.st_size and _system.changed_at(status) != placement.changed
             return Fate.UNKNOWN if emptied else Fate.ABSENT
         found = self._matching(placement)
         if found < len(placement.data):
@@ -109,21 +110,21 @@ class Target:
         return Fate.WRITTEN
 
     def close(self) -> None:
-        _posix.unlock(self.descriptor)  # a child that is being started may share the descriptor
+        _system.unlock(self.descriptor)  # a child that is being started may share the descriptor
         os.close(self.descriptor)
 
     def _size(self) -> int:
         return os.fstat(self.descriptor).st_size
 
     def _context(self, offset: int) -> bytes:
-        return os.pread(self.descriptor, min(offset, _CONTEXT), max(offset - _CONTEXT, 0))
+        return _system.read_at(self.descriptor, min(offset, _CONTEXT), max(offset - _CONTEXT, 0))
 
     def _matching(self, placement: Placement) -> int:
         """How much of the group is at its offset: exactly, if the file or the group ends there."""
         data, found = placement.data, 0
         while found < len(data):
             wanted = min(_CHUNK, len(data) - found)
-            chunk = os.pread(self.descriptor, wanted, placement.offset + found)
+            chunk = _system.read_at(self.descriptor, wanted, placement.offset + found)
             if not chunk or not data.startswith(chunk, found):
                 break
             found += len(chunk)
@@ -133,7 +134,7 @@ class Target:
         """A write that was cut short has left its start, so with no first record there is none."""
         wanted = placement.data[:4096].lstrip(b"\n").partition(b"\n")[0]
         offset = placement.offset
-        while chunk := os.pread(self.descriptor, _CHUNK + len(wanted), offset):
+        while chunk := _system.read_at(self.descriptor, _CHUNK + len(wanted), offset):
             if wanted in chunk:
                 return True
             offset += _CHUNK

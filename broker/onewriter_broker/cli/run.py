@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
-from onewriter import _discovery, _lockfile
+from onewriter import _lockfile, _starting
 from onewriter_broker import settings
 from onewriter_broker.cli.serve import with_settings
+from onewriter_broker.process import become
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 _STARTING_PATIENCE = 30.0
@@ -54,7 +55,7 @@ def run(directory: str, command: tuple[str, ...], print_environment: bool, **fla
         return
     os.environ.update(environment)
     if _lockfile.find(root) is None:
-        _discovery.start(root, time.monotonic() + _STARTING_PATIENCE)
+        _starting.start(root, time.monotonic() + _STARTING_PATIENCE)
     _become(command)
 
 
@@ -79,13 +80,8 @@ def _before(variable: str, first: str) -> str:
 
 
 def _become(command: tuple[str, ...]) -> None:
-    """The command takes this process's place, and so gets its signals and gives its status."""
-    import signal
-
-    for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvp(command[0], command)
+        become(command)
     except (OSError, ValueError) as error:
         failure = click.ClickException(
             f"can't run {command[0]}: {getattr(error, 'strerror', error)}"

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from onewriter import _lockfile, _posix, _wire
+from onewriter import _lockfile, _system, _wire
 from onewriter._channel import exchange
 from onewriter_broker.cli.asking import root_of, status_of
 from onewriter_broker.printable import printable
@@ -37,14 +37,14 @@ def stop(directory: str) -> None:
             f"{root} is served as a part of {status['directory']}; stop that directory's broker"
         )
     try:
-        lock = _posix.open_plain(os.path.join(root, _lockfile.NAME), os.O_RDONLY)
+        lock = _system.open_plain(os.path.join(root, _lockfile.NAME), os.O_RDONLY)
     except FileNotFoundError:
         return
     try:
         if control := held.socket():
             exchange(control, (_wire.STOP, _wire.PROTOCOL, False), _PATIENCE)
         give_up = time.monotonic() + _PATIENCE
-        while _posix.is_locked(lock):
+        while _system.is_locked(lock):
             if time.monotonic() > give_up:
                 raise click.ClickException(f"{held} is still running after {_PATIENCE:g} s")
             time.sleep(0.01)
@@ -52,5 +52,5 @@ def stop(directory: str) -> None:
         os.close(lock)
     # Briefly: in another container, that pid is some other process.
     give_up = time.monotonic() + _EXITING
-    while _posix.is_running(held.owner.pid) and time.monotonic() < give_up:
+    while _system.is_running(held.owner.pid) and time.monotonic() < give_up:
         time.sleep(0.01)

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import apsw
 
-from onewriter import _reader, _sql
+from onewriter import _reader, _sql, _system
 from onewriter_broker import filesystems
 from onewriter_broker.core.store import Misplaced, Wait
 from onewriter_broker.damage import has_lost_its_pages
@@ -77,7 +77,9 @@ class File:
             self.connection.run(f"PRAGMA {pragma.name}='{pragma.value}'")
 
     def wal_size(self) -> int:
-        return os.fstat(self.identity.wal).st_size if self.identity.wal >= 0 else 0
+        if self.identity.wal >= 0:
+            return os.fstat(self.identity.wal).st_size
+        return signature(self.identity.wal_path)[1] if self.wal else 0
 
     def keep_headroom(self) -> None:
         """Keep the file longer than its pages, with a hole, so that no checkpoint grows it.
@@ -250,7 +252,7 @@ def _set_aside(path: str, wal: int) -> None:
     try:
         descriptor, name = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".onewriter.partial-")
         with open(descriptor, "wb") as copy:
-            while chunk := os.pread(wal, 1 << 20, copy.tell()):
+            while chunk := _system.read_at(wal, 1 << 20, copy.tell()):
                 copy.write(chunk)
         os.replace(name, path + ".old-wal")
     except OSError as error:

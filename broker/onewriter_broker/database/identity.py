@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import apsw
 
-from onewriter import _posix
+from onewriter import _system
 
 _INDEX = struct.Struct("=8xI2xHII8x8s56xI28xI")  # as in SQLite's "WAL-mode File Format"
 INDEX_HEADERS = 96
@@ -55,7 +55,7 @@ def signature(path: str) -> Signature:
         status = os.stat(path, follow_symlinks=False)
     except (FileNotFoundError, NotADirectoryError):
         return 0, 0, 0
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    return status.st_ino, status.st_size, _system.changed_at(status)
 
 
 class Identity:
@@ -74,18 +74,20 @@ class Identity:
 
     def hold_sidecars(self) -> None:
         """Call once the connection has them open."""
+        if _system.WINDOWS:
+            return  # nobody can rename or delete them there, and SQLite's locks bar our reading
         if self.wal < 0:
-            self.wal = _posix.open_plain(self.wal_path, os.O_RDWR)
+            self.wal = _system.open_plain(self.wal_path, os.O_RDWR)
             self.wal_inode = os.fstat(self.wal).st_ino
         if self._shm < 0:
-            self._shm = _posix.open_plain(self.shm_path, os.O_RDWR)
+            self._shm = _system.open_plain(self.shm_path, os.O_RDWR)
             self.shm_inode = os.fstat(self._shm).st_ino
         self.note()
 
     def index(self) -> Index | None:
         if self._shm < 0:
             return None
-        data = os.pread(self._shm, _INDEX.size, 0)
+        data = _system.read_at(self._shm, _INDEX.size, 0)
         return tuple.__new__(Index, _INDEX.unpack(data)) if len(data) == _INDEX.size else None
 
     def look(self) -> Verdict:
@@ -135,7 +137,7 @@ class Identity:
 
     def reset_index(self) -> None:
         """Make whoever comes next rebuild the index from the WAL."""
-        os.pwrite(self._shm, bytes(INDEX_HEADERS), 0)
+        _system.write_at(self._shm, bytes(INDEX_HEADERS), 0)
 
     def close(self) -> None:
         for descriptor in (self.wal, self._shm):

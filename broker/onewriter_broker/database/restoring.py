@@ -115,7 +115,7 @@ class Restoration:
         if sound and signature(self._path + "-wal")[1] and keeper.checkpoints:
             raise Wait("a reader keeps the WAL from being emptied")
         metadata.keep_access(self._staged, os.stat(self._path), adding=stat.S_IWUSR)
-        with open(self._staged, "rb") as staged:
+        with open(self._staged, "r+b") as staged:
             system.sync_file(staged.fileno())
         try:
             # In this order, so that no crash leaves the old WAL beside the new file.

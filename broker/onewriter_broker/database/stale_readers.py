@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import apsw
 
-from onewriter import _posix
+from onewriter import _system
 from onewriter_broker.database.connection import Connection
 from onewriter_broker.database.identity import INDEX_HEADERS
 
@@ -22,9 +22,9 @@ def exist(path: str) -> bool:
     """Call only while this process doesn't have the WAL index open."""
     with (
         suppress(FileNotFoundError),
-        open(_posix.open_plain(path + "-shm", os.O_RDWR), "rb") as shm,
+        open(_system.open_plain(path + "-shm", os.O_RDWR), "rb") as shm,
     ):
-        return _posix.is_byte_locked(shm.fileno(), _IN_USE)
+        return _system.is_byte_locked(shm.fileno(), _IN_USE)
     return False
 
 
@@ -32,7 +32,7 @@ def join(path: str, connection: Connection) -> None:
     connection.run("BEGIN IMMEDIATE")  # keeps out whoever writes with a rollback journal
     try:
         if connection.value("PRAGMA journal_mode") != "wal":
-            with open(_posix.open_plain(path + "-shm", os.O_RDWR), "r+b") as shm:
+            with open(_system.open_plain(path + "-shm", os.O_RDWR), "r+b") as shm:
                 shm.write(bytes(INDEX_HEADERS))  # it describes the file that was here
             _mark_as_wal(path)
     finally:

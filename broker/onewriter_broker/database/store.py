@@ -117,8 +117,8 @@ class Database:
             return Ran.DONE
         if job.flags & _wire.DROP_IN:
             self._wants_headroom = True
-            if job.op == _wire.WRITE and (mode := job.option("checkpoint")):
-                return self._checkpoint(opened, job, mode) if first else Ran.NEEDS_ROOM
+        if job.options and job.op == _wire.WRITE and (mode := job.option("checkpoint")):
+            return self._checkpoint(opened, job, mode) if first else Ran.NEEDS_ROOM
         if self._keeper.health.damage and not job.ran and not first:
             return Ran.NEEDS_ROOM  # to be refused at the next begin
         ran = opened.requests.run(job, first, interruption)

@@ -59,6 +59,7 @@ def _is_under(database: str, directories: "list[str]") -> bool:
 
     name = os.fsdecode(database)
     name = unquote(urlsplit(name).path) if name.startswith("file:") else name
+    name = name[1:] if os.name == "nt" and name[:1] + name[2:3] == "/:" else name
     if name in ("", ":memory:") or "\0" in name:
         return False
     return any(os.path.realpath(name).startswith(os.path.join(each, "")) for each in directories)

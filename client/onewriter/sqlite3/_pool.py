@@ -1,9 +1,10 @@
 """Links to brokers outlive connections, so that connecting costs no handshake."""
 
-import os
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
+
+from onewriter import _system
 
 if TYPE_CHECKING:
     from onewriter._driver import Driver
@@ -17,7 +18,7 @@ def _idle(path: str) -> "list[Driver]":
     return []
 
 
-os.register_at_fork(after_in_child=_idle.cache_clear)
+_system.at_fork(after_in_child=_idle.cache_clear)
 
 
 def borrow(path: str) -> "Driver":

@@ -10,9 +10,9 @@ import os
 import sqlite3
 import threading
 from contextlib import suppress
-from time import monotonic
+from time import perf_counter
 
-from onewriter import _posix
+from onewriter import _system
 from onewriter._reader import LOOK_EVERY
 from onewriter.sqlite3 import _link
 from onewriter.sqlite3._functions import Functions
@@ -31,6 +31,7 @@ class Presence:
         self._stale = False
         self._connections = 0
         self._wal = -1
+        self._marked = False
 
     @classmethod
     def enter(cls, path: str) -> "Presence":
@@ -43,7 +44,7 @@ class Presence:
 
     def is_stale(self) -> bool:
         """Whether local reads would miss writes, since the file or its sidecars were replaced."""
-        if self._stale or (now := monotonic()) < self.look_at:
+        if self._stale or (now := perf_counter()) < self.look_at:
             return self._stale
         database, shm = _inode(self._path), _inode(self._path + "-shm")
         self.shm = self.shm or shm
@@ -66,8 +67,9 @@ class Presence:
     def _mark(self) -> bool:
         with _lock, suppress(OSError):
             if self._wal < 0:
-                self._wal = _posix.open_plain(self._path + "-wal", os.O_RDONLY)
-            return _posix.try_lock(self._wal, shared=True)
+                self._wal = _system.open_plain(self._path + "-wal", os.O_RDONLY)
+            self._marked = self._marked or _system.try_lock(self._wal, shared=True)
+            return self._marked
         return False
 
     def _unmark(self) -> None:
@@ -77,12 +79,12 @@ class Presence:
 
     def _was_last(self) -> bool:
         try:
-            wal = _posix.open_plain(self._path + "-wal", os.O_RDONLY)
+            wal = _system.open_plain(self._path + "-wal", os.O_RDONLY)
         except OSError:
             return False
         try:
             needed = self.wrote or os.fstat(wal).st_size > 0
-            return needed and _posix.try_lock(wal) and os.path.exists(self._path)
+            return needed and _system.try_lock(wal) and os.path.exists(self._path)
         finally:
             os.close(wal)
 
@@ -109,4 +111,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_at_exit)
-os.register_at_fork(after_in_child=_after_fork)
+_system.at_fork(after_in_child=_after_fork)

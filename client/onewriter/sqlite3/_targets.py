@@ -5,8 +5,11 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
+
+from onewriter import _system
 
 Scope = Callable[[str], bool]
 
@@ -41,7 +44,7 @@ class Target(NamedTuple):
 
 
 def read_only_uri(path: str) -> str:
-    return f"file:{quote(os.fsencode(path))}?mode=ro"
+    return f"{Path(path).as_uri()}?mode=ro"
 
 
 def everywhere(path: str) -> bool:
@@ -89,6 +92,8 @@ def _split_uri(uri: str) -> tuple[str, dict[str, str]]:
     if name.startswith("//"):
         host, slash, rest = name[2:].partition("/")
         name = slash + rest if host in ("", "localhost") else ""  # SQLite refuses any other
+    if _system.WINDOWS and name[:1] + name[2:3] == "/:":
+        name = name[1:]
     pairs = (pair.partition("=") for pair in query.split("&"))
     return decoded(name), {decoded(key): decoded(value) for key, _, value in pairs}
 

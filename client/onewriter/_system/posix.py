@@ -1,8 +1,15 @@
-"""What depends on the operating system: file locks, users and processes, on Linux and macOS."""
+"""Linux and macOS."""
 
 import fcntl
 import os
+import select
+import stat
+from collections.abc import Iterable
 from contextlib import suppress
+
+read_at, write_at = os.pread, os.pwrite
+user = os.geteuid
+at_fork = os.register_at_fork
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
@@ -26,13 +33,6 @@ def unlock(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-def is_locked(descriptor: int) -> bool:
-    if not try_lock(descriptor, shared=True):
-        return True
-    unlock(descriptor)
-    return False
-
-
 def is_byte_locked(descriptor: int, offset: int) -> bool:
     """Whether another process has a lock of SQLite's kind on that byte."""
     try:
@@ -43,9 +43,9 @@ def is_byte_locked(descriptor: int, offset: int) -> bool:
     return False
 
 
-def open_plain(path: str, flags: int) -> int:
+def open_plain(path: str, flags: int, mode: int = 0o644) -> int:
     """Open without following a link or hanging on a pipe that someone left under that name."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
 
 
 def has_open(file: os.stat_result) -> bool:
@@ -57,8 +57,25 @@ def has_open(file: os.stat_result) -> bool:
     return False
 
 
-def trusted_users() -> set[int]:
-    return {0, os.geteuid()}
+def let_all_read(descriptor: int) -> None:
+    os.fchmod(descriptor, 0o644)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether this is a directory that only our user can enter."""
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == user() and not status.st_mode & 0o077
+
+
+def changed_at(status: os.stat_result) -> int:
+    return status.st_ctime_ns
+
+
+def readable(descriptors: Iterable[int], seconds: float) -> list[int]:
+    """Wait for any of them to be readable."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
 
 
 def host_name() -> str:

@@ -1,4 +1,4 @@
-"""A broker as a process: its signals, its limits, and the command that it may run beside."""
+"""Linux and macOS."""
 
 import logging
 import os
@@ -8,8 +8,10 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
-from onewriter_broker.server import Server
+if TYPE_CHECKING:
+    from onewriter_broker.server import Server
 
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _PASSED_ON = {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -29,8 +31,23 @@ def hold_signals(*, with_command: bool = False) -> set[signal.Signals]:
     return held
 
 
+def detach(directory: str, lock: int) -> int | None:
+    """Go on in a child, which nobody has to collect. Returns the directory's lock."""
+    if os.fork():
+        os._exit(0)
+    os.set_inheritable(lock, False)
+    return lock
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    """The command takes this process's place, and so gets its signals and gives its status."""
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], list(command))
+
+
 class Process:
-    def __init__(self, server: Server, signals: set[signal.Signals]) -> None:
+    def __init__(self, server: "Server", signals: set[signal.Signals]) -> None:
         self._server = server
         self._signals = signals
         self._child = 0

@@ -1,14 +1,19 @@
+SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test hermes lint soak bench clean
+.PHONY: demo test test-windows hermes lint soak bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/task_board.py
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -q -n 3
+
+test-windows: $(VENV)/.product
+	VENV=$(VENV) tests/windows.sh -n 2 tests/client/test_{writes,transactions,reads,watch,aio}.py \
+		tests/broker/test_{platform,isolation,appends,append_recovery,mirror}.py
 
 hermes: $(VENV)/hermes/.installed
 

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=$(realpath "${VENV:-.venv}")
-python=$venv/windows
+python=$venv/windows/python  # any nearer, and it would read our pyvenv.cfg
 packages=$python/Lib/site-packages
 
 if [ ! -e "$python/.installed" ]; then
@@ -18,4 +18,9 @@ printf 'Z:%s\n' "$PWD/client" "$PWD/broker" "$PWD/bench" > "$packages/onewriter.
 
 export WINEPREFIX=$venv/wine WINEDEBUG=-all WINEPATH="Z:$python;Z:$python/Library/bin"
 # Python under Wine can't start with a file or a closed descriptor for its standard streams.
-echo | wine "$python/python.exe" -m pytest -q -p no:cacheprovider "$@" 2>&1 | cat
+{
+    status=0
+    echo | wine "$python/python.exe" -m pytest -q -p no:cacheprovider "$@" || status=$?
+    wineserver --kill || true  # this prefix's own, with any broker that a failed test has left
+    exit $status
+} 2>&1 | cat

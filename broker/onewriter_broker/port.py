@@ -32,8 +32,7 @@ _SECOND_LOOKS = (0.01, 0.1, 1.0)  # a disconnect is reported before the peer bec
 
 def new_context(most_sockets: int) -> Context:
     """Its I/O thread doesn't preempt a worker at each send, so replies go out in one burst."""
-    context: Context = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, most_sockets)
+    context = _transport.new_context(most_sockets)
     with suppress(OSError, AttributeError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

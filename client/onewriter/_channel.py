@@ -30,9 +30,7 @@ def _context() -> "zmq.Context[zmq.Socket[bytes]]":
     """This process's own: a context that came through fork hangs."""
     pid = os.getpid()
     if pid not in _contexts:
-        context = zmq.Context()
-        context.set(zmq.MAX_SOCKETS, 16384)
-        _contexts.setdefault(pid, context)
+        _contexts.setdefault(pid, _transport.new_context(16384))
     return _contexts[pid]
 
 

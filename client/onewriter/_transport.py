@@ -16,6 +16,12 @@ from onewriter import _system
 _LOOPBACK = "tcp://127.0.0.1"
 
 
+def new_context(most_sockets: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, min(most_sockets, int(context.get(zmq.SOCKET_LIMIT))))
+    return context
+
+
 def bind(socket: "zmq.Socket[bytes]", path: str, *, tcp: bool) -> None:
     if not (tcp or _system.WINDOWS):
         socket.bind(f"ipc://{path}")

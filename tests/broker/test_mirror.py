@@ -70,10 +70,12 @@ def test_databases_are_found_by_header_and_only_real_sidecars_are_left_out(home,
     ordinary = ["a-shm", "notes", "notes-journal", "text.db", "text.db-wal"]
     write(home, *ordinary, ".onewriter.lock", ".onewriter.appends-0123456789abcdef")
     sql(home / "idle.jsonl", "PRAGMA journal_mode=PERSIST;" + BANK)
-    os.mkfifo(home / "pipe")
-    monkeypatch.chdir(home)
-    with socket.socket(socket.AF_UNIX) as listener, holding(home / "state", WAL + BANK):
-        listener.bind("socket")
+    if os.name == "posix":
+        os.mkfifo(home / "pipe")
+        monkeypatch.chdir(home)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind("socket")
+    with holding(home / "state", WAL + BANK):
         assert {"state-wal", "state-shm", "idle.jsonl-journal"} < set(listing(home))
         copied(home, dest)
     assert listing(dest) == sorted([*ordinary, "idle.jsonl", "state"])
@@ -113,6 +115,7 @@ def test_jsonl_is_copied_up_to_its_last_whole_line(home, dest, whole, fragment):
     assert copied(home, dest) == []
 
 
+@pytest.mark.posix
 def test_modes_times_and_links_are_kept(home, dest):
     write(home, "sealed/script", "caf\udce9\n")
     sql(home / "a.db", WAL + BANK)
@@ -135,6 +138,7 @@ def test_modes_times_and_links_are_kept(home, dest):
     assert copied(home, dest) == []
 
 
+@pytest.mark.posix
 def test_a_private_file_is_private_all_the_way(home, dest):
     (home / "secret").write_bytes(bytes(BIG))
     sql(home / "secret.db", WAL + BANK)
@@ -171,6 +175,7 @@ def test_exclusions(home, dest):
     assert copied(home, dest, exclude=["*.log", "cache/", "tmp/*", "/top", "a.db"]) == kept
 
 
+@pytest.mark.posix
 def test_a_dry_run_changes_nothing_and_foretells_the_real_one(home, dest):
     write(home, "a", "b/c")
     sql(home / "a.db", WAL + BANK)
@@ -185,6 +190,7 @@ def test_a_dry_run_changes_nothing_and_foretells_the_real_one(home, dest):
     assert (dest / "a").read_text() == "a"
 
 
+@pytest.mark.posix
 def test_a_refresh_copies_what_changed_and_deletes_nothing(home, dest):
     write(home, "edited", "gone", "mode", "same", "spoiled", "twice")
     copied(home, dest)
@@ -217,7 +223,9 @@ def test_a_refresh_sees_a_commit_that_is_only_in_the_wal(home, dest):
     assert rows(dest / "a.db", COUNT) == [[1]]
 
 
-@pytest.mark.parametrize("becomes", ["database", "text", "link"])
+@pytest.mark.parametrize(
+    "becomes", ["database", "text", pytest.param("link", marks=pytest.mark.posix)]
+)
 def test_a_refresh_leaves_no_stale_sidecar(home, dest, becomes):
     sql(home / "a.db", WAL + BANK)
     copied(home, dest)
@@ -262,6 +270,7 @@ def test_links_in_the_destination_are_replaced_and_directories_are_not(home, des
     assert (outside / "other").read_text() == "other"
 
 
+@pytest.mark.posix
 def test_damaged_databases_are_named_and_the_rest_is_done(home, dest):
     sql(home / "page.db", WAL + BANK)
     break_a_page(home / "page.db")
@@ -279,6 +288,7 @@ def test_damaged_databases_are_named_and_the_rest_is_done(home, dest):
     assert listing(dest) == ["z\x1b[2J"]
 
 
+@pytest.mark.posix
 def test_the_command_lists_a_dry_run_for_pipes(home, dest):
     write(home, "a\x1b[2J", "b", "c")
     done = command("mirror", home, dest, "--dry-run", "--exclude", "b")
@@ -291,7 +301,7 @@ def test_violations_are_retried_and_other_errors_are_not(home, dest, monkeypatch
     violation = OSError(errno.EACCES, "used by another process")
     violation.winerror = 32
     errors = {
-        "denied": [OSError(errno.EACCES, "Permission denied", str(home / "denied"))],
+        "denied": [OSError(errno.EPERM, "Permission denied", str(home / "denied"))],
         "locked": [OSError(errno.EAGAIN, "try again")] * 3,
         "shared": [violation] * 3,
     }
@@ -332,7 +342,15 @@ def test_a_file_that_is_rewritten_as_it_is_read_is_read_again(home, dest):
     assert set((dest / "a").read_bytes()) == set(b"2")
 
 
-@pytest.mark.parametrize("inside", ["home", "home/new/copy", "link/copy", "other/../home/copy"])
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "home",
+        "home/new/copy",
+        pytest.param("link/copy", marks=pytest.mark.posix),
+        "other/../home/copy",
+    ],
+)
 def test_a_destination_inside_the_directory_is_refused(home, tmp_path, inside):
     (tmp_path / "link").symlink_to(home)
     (tmp_path / "other").mkdir()
@@ -347,6 +365,7 @@ def test_copying_into_a_parent_never_writes_to_the_source(home):
     assert (home / "a").read_text() == "a"
 
 
+@pytest.mark.posix
 def test_a_shared_directory_does_not_get_the_mode_of_the_source(home, dest):
     dest.mkdir(parents=True)
     dest.chmod(0o1777)

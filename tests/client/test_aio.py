@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import onewriter
-from tests.support import FOREVER, column, file_status
+from tests.support import FOREVER, column, eventually, file_status
 
 INSERT = "INSERT INTO t(v) VALUES (?)"
 VALUES = "SELECT v FROM t ORDER BY id"
@@ -31,11 +31,13 @@ async def cancel(task):
 
 def test_concurrent_tasks_share_commits(run, path):
     async def test(db):
-        done = await asyncio.gather(*(db.execute(INSERT, (n,)) for n in range(3000)))
-        assert [each.lastrowid for each in done] == list(range(1, 3001))
+        async with db.transaction():
+            writes = asyncio.gather(*(db.execute(INSERT, (n,)) for n in range(300)))
+            await asyncio.to_thread(eventually, lambda: file_status(path)["queued"] == 300)
+        assert [each.lastrowid for each in await writes] == list(range(1, 301))
 
     run(test)
-    assert file_status(path)["commits"] < 300
+    assert file_status(path)["commits"] < 100
 
 
 def test_the_loop_goes_on_during_an_endless_read_and_behind_a_holder(run, path):

@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 
 import onewriter
-from tests.support import eventually
+from tests.support import WINDOWS, eventually
 
 INSERT = "INSERT INTO t(v) VALUES (?)"
 
@@ -66,7 +66,9 @@ def test_a_database_that_does_not_exist_reads_as_empty_and_is_not_created(home):
         assert db.query("SELECT * FROM t") == []
 
 
-@pytest.mark.parametrize("name", ["a b#c?d%41.db", "naïve.db", os.fsdecode(b"latin\xe9.db")])
+@pytest.mark.parametrize(
+    "name", ["a b#c%41.db", "naïve.db"] + ["what?.db", "latin\udce9.db"] * (not WINDOWS)
+)
 def test_odd_names_work(path, name):
     with onewriter.connect(path.with_name(name)) as db:
         db.script("CREATE TABLE t(v); INSERT INTO t VALUES (7)")
@@ -85,6 +87,7 @@ def test_connect_names_what_is_wrong(home):
         onewriter.connect(home / "a.db", timeout=float("nan"))
 
 
+@pytest.mark.posix
 def test_a_closed_or_dropped_connection_keeps_no_descriptor(db, path):
     def use():
         other = onewriter.connect(path)

@@ -213,6 +213,7 @@ def test_a_layout_travels_with_the_first_write(path, how):
     assert column(path, "SELECT v FROM t") == ["é"]
 
 
+@pytest.mark.posix
 def test_a_client_follows_a_symbolic_link_that_is_pointed_elsewhere(path):
     link = path.with_name("current.db")
     link.symlink_to("one.db")

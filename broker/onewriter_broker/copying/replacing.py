@@ -11,6 +11,7 @@ import time
 
 import apsw
 
+from onewriter import _system
 from onewriter_broker.copying import headers, names, pages, system
 from onewriter_broker.copying.partial import Partial, already_exists
 
@@ -23,7 +24,12 @@ def publish_database(copy: Partial, *, overwrite: bool) -> None:
     check_destination(copy.dest, overwrite=overwrite)
     if overwrite or not os.path.lexists(copy.dest):
         clear_sidecars(copy.dest)
-    copy.publish(overwrite=overwrite)
+    try:
+        copy.publish(overwrite=overwrite)
+    except PermissionError:
+        if _system.WINDOWS and os.access(copy.dest, os.W_OK):
+            raise _in_use(copy.dest) from None
+        raise
     system.sync_directory(os.path.dirname(copy.dest))
 
 

@@ -42,8 +42,12 @@ def start(directory: str, deadline: float) -> None:
         raise Unavailable(f"can't start a broker for {directory}: {error}") from None
     words: list[bytes] = []
     listener = threading.Thread(target=_listen, args=(starter, words), daemon=True)
-    listener.start()
-    listener.join(max(0.0, deadline - time.monotonic()))
+    try:
+        listener.start()
+    except RuntimeError:  # Python 3.12 starts no thread from an exit handler
+        _listen(starter, words)
+    else:
+        listener.join(max(0.0, deadline - time.monotonic()))
     # One that was killed says nothing, and is simply started again.
     if lines := b"".join(words).decode(errors="replace").splitlines():
         raise Unavailable(f"can't start a broker for {directory}: {lines[-1]}")

@@ -84,7 +84,7 @@ def broker(directory: Path) -> Iterator[None]:
         try:
             log = ""
             for line in process.stderr or ():
-                if "ready" in line:
+                if "ready: " in line:
                     break
                 log += line
             else:

@@ -106,8 +106,8 @@ class Broker:
             )
         self.pid = self.process.pid
         if wait:
-            eventually(lambda: "ready" in self.log or self.process.poll() is not None)
-            assert "ready" in self.log, self.log
+            eventually(lambda: "ready: " in self.log or self.process.poll() is not None)
+            assert "ready: " in self.log, self.log
 
     @property
     def log(self):

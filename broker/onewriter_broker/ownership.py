@@ -51,7 +51,7 @@ def _take(directory: str) -> int:
                 give_up = time.monotonic() + _STARTING_PATIENCE
             elif (lock := _take_over(held)) is not None:
                 break
-        elif (held and held.owner) or time.monotonic() > give_up:
+        elif (held and held.owner and not held.owner.automatic) or time.monotonic() > give_up:
             raise Unavailable(
                 f"{directory} is already owned by {held or 'a process that holds its lock'};"
                 " `onewriter stop` ends that broker"

@@ -12,6 +12,7 @@ import pytest
 
 import onewriter
 from onewriter import _lockfile, _system
+from onewriter_broker import ownership
 from tests.support import PATIENCE, cli, column, eventually, file_status, kill_broker, owner, status
 
 CREATE = "CREATE TABLE IF NOT EXISTS t(v)"
@@ -43,6 +44,16 @@ def test_a_second_serve_says_who_owns_the_directory(home, serve):
     done = cli("serve", home)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert f"pid {broker.pid}" in done.stderr
+
+
+def test_serve_waits_for_an_auto_started_broker_that_is_on_its_way_out(home, monkeypatch):
+    lock = _lockfile.acquire(str(home))
+    leaving = _lockfile.Owner(os.getpid(), _system.host_name(), "/gone", "gone", ".", True)
+    _lockfile.publish(lock, leaving)
+    monkeypatch.setattr(ownership.time, "sleep", lambda _: os.close(lock))
+    with ownership.taken(str(home)) as taken:
+        assert _lockfile.inspect(str(home)).owner is None
+    os.close(taken)
 
 
 def test_an_owner_on_another_host_is_refused_by_name(home):

@@ -156,7 +156,7 @@ def test_no_name_leads_the_broker_out_of_its_directory(home, serve, tmp_path):
 
 
 def as_nobody(spawn, code, *arguments):
-    prelude = "import os, sys, onewriter, onewriter._driver\n"
+    prelude = "import os, sys, urllib.parse, onewriter, onewriter._driver\n"
     return spawn(f"{prelude}os.setgid({NOBODY}); os.setuid({NOBODY})\n{code}", *arguments)
 
 

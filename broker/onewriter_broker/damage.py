@@ -16,6 +16,8 @@ from pathlib import Path
 
 import apsw
 
+from onewriter import _sql
+
 _MOST_FINDINGS = 100
 _BUSY_SECONDS = 5.0
 _STEPS_BETWEEN_POLLS = 10_000
@@ -231,7 +233,7 @@ def _check_virtual_tables(db: apsw.Connection, findings: Findings) -> None:
         if complaint == "ok" or complaint.startswith("unable to validate"):
             continue
         if table in full_text:
-            name = '"' + table.replace('"', '""') + '"'
+            name = _sql.quoted(table)
             complaint += f"; to cure it, run: INSERT INTO {name}({name}) VALUES ('rebuild')"
         _add(findings.warnings, complaint)
 

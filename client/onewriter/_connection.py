@@ -122,7 +122,7 @@ class Connection(Querying):
 
     def transaction(self) -> Transaction:
         """Hold the writer for a `with` block. Inside another, this nests as a savepoint."""
-        layout, self._layout = self._layout, ()
+        layout = self._take_layout()
         return Transaction(self._driver or self._start(), self._flags, self._holders, layout)
 
     def read(self) -> View:
@@ -200,10 +200,11 @@ class Connection(Querying):
         return True
 
     def _with_layout(self, work: _work.Work) -> _work.Work:
-        if not self._layout:
-            return work
+        return work._replace(layout=self._take_layout() + work.layout) if self._layout else work
+
+    def _take_layout(self) -> tuple[str, ...]:
         layout, self._layout = self._layout, ()
-        return work._replace(layout=layout + work.layout)
+        return layout
 
     def _writer(self) -> "Driver":
         if self._holders:

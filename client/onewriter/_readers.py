@@ -79,7 +79,7 @@ class Readers:
 
 
 class Querying:
-    """Gives a connection its `query`. That is one function, since a call costs 3% of a lookup."""
+    """Gives a connection its `query`. That is one function, to spare each lookup a call."""
 
     _readers: Readers
     _idle: list[Reader]

@@ -99,12 +99,12 @@ def bind(slots: tuple[str | None, ...], parameters: Parameters) -> tuple[Any, ..
         )
     for value in values:
         kind = type(value)
-        if kind not in _PLAIN and not (kind is int and -(2**63) <= value < 2**63):
+        if kind not in PLAIN and not (kind is int and -(2**63) <= value < 2**63):
             return tuple(_storable(value, place) for place, value in enumerate(values, 1))
     return values
 
 
-_PLAIN = frozenset((str, float, bytes, type(None)))
+PLAIN = frozenset((str, float, bytes, type(None)))
 
 
 def _by_position(slots: tuple[str | None, ...], parameters: Parameters) -> tuple[Any, ...]:

@@ -108,12 +108,8 @@ class Watch:
                     return
 
     def _take(self) -> Change | None:
-        changed, anything, self._changed, self._anything = (
-            self._changed,
-            self._anything,
-            set(),
-            False,
-        )
+        changed, self._changed = self._changed, set()
+        anything, self._anything = self._anything, False
         if self._ended or not (changed or anything):
             return None
         return Change(frozenset(changed.union(self._tables.values() if anything else ())), anything)

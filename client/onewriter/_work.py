@@ -35,7 +35,7 @@ def body_of(sql: str, parameters: Parameters) -> bytes:
 def of_rows(sql: str, rows: Iterable[Parameters]) -> Work:
     slots = slots_of(sql)
     bound = (bind(slots, row) for row in rows)
-    chunks = _chunks((row, _size(row)) for row in bound)
+    chunks = _chunks((row, size_of(row)) for row in bound)
     return Work([_wire.pack(((sql, chunk, None),)) for chunk in chunks])
 
 
@@ -109,11 +109,11 @@ def _step(item: Any) -> _wire.Step:
 
 
 def _pack_steps(steps: Iterable[_wire.Step]) -> list[bytes]:
-    sized = ((step, len(step[0]) + _size(step[1][0])) for step in steps)
+    sized = ((step, len(step[0]) + size_of(step[1][0])) for step in steps)
     return [_wire.pack(chunk) for chunk in _chunks(sized)]
 
 
-def _size(row: tuple[Any, ...]) -> int:
+def size_of(row: tuple[Any, ...]) -> int:
     return sum(8 + len(value) if type(value) in (str, bytes) else 8 for value in row)
 
 

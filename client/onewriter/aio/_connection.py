@@ -102,7 +102,7 @@ class Connection:
 
     def transaction(self) -> Transaction:
         """Hold the writer for an `async with` block. Inside another, this nests as a savepoint."""
-        layout = self._plain._with_layout(_work.Work([])).layout
+        layout = self._plain._take_layout()
         return Transaction(self._driver, self._flags, self._holders, layout)
 
     async def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from onewriter import _sql, _wire
+from onewriter import _sql, _wire, _work
 from onewriter.sqlite3 import _targets, _values
 from onewriter.sqlite3._counters import Counters
 from onewriter.sqlite3._deferred import Deferred
@@ -90,12 +90,11 @@ class Engine:
         cursor._count = 0 if kind.counted else -1
         # The broker undoes the whole of a failed request of these kinds.
         singly = kind.verb not in _sql.DML or "returning" in kind.sql.lower()
-        self._unsent_for = cursor, kind
         try:
             for row in rows:
                 self._unsent_for = cursor, kind
                 self._unsent.append(values := self._bind(kind, row, began))
-                size += sum(8 + len(v) if type(v) in (str, bytes) else 8 for v in values)
+                size += _work.size_of(values)
                 full = len(self._unsent) >= _CHUNK_ROWS or size >= _CHUNK_BYTES
                 if full or singly or not self.local.connection.in_transaction:
                     self._flush(began)

@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from onewriter import _sql
+from onewriter._statements import PLAIN
 from onewriter.sqlite3._kinds import Kind
 
 Row = tuple[Any, ...]
 
-_PLAIN = frozenset((str, float, bytes, type(None)))
 _BASIC_ADAPTERS = frozenset((kind, sqlite3.PrepareProtocol) for kind in (int, float, str, bytes))
 _BRACKETED = re.compile(r"\[([^\[\]]*)\]")
 
@@ -38,7 +38,7 @@ def bind(kind: Kind, parameters: Any) -> Row:
     plain = type(parameters) in (tuple, list) and len(parameters) == len(slots) and not any(slots)
     if plain and _BASIC_ADAPTERS.isdisjoint(sqlite3.adapters):
         for value in parameters:
-            if type(value) not in _PLAIN and not (type(value) is int and abs(value) < 2**63):
+            if type(value) not in PLAIN and not (type(value) is int and abs(value) < 2**63):
                 break
         else:
             return tuple(parameters)

@@ -2,6 +2,8 @@
 
 import os
 
+from onewriter import _dsn
+
 _MAX_TIMEOUT = 1e9
 
 
@@ -18,7 +20,13 @@ def obstacle(path: str) -> str | None:
     if os.path.isdir(path):
         return f"{path} is a directory"
     directory = os.path.dirname(path)
-    return None if os.path.isdir(directory) else f"there is no directory {directory}"
+    return None if os.path.isdir(directory) else _missing(path, directory)
+
+
+def _missing(path: str, directory: str) -> str:
+    if _dsn.redacted(path) != path:
+        return "that is no file's path; a DSN is a str that starts with postgresql://"
+    return f"there is no directory {directory}"
 
 
 def seconds(timeout: float) -> float:

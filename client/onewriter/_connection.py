@@ -7,9 +7,8 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from types import TracebackType
-from typing import TYPE_CHECKING
 
-from onewriter import _arguments, _operations, _sql, _system, _wire, _work
+from onewriter import _arguments, _dsn, _operations, _sql, _system, _wire, _work
 from onewriter._errors import warn_unread
 from onewriter._operations import Results
 from onewriter._readers import Querying, Readers, View
@@ -17,9 +16,7 @@ from onewriter._session import Call
 from onewriter._statements import Parameters, Result
 from onewriter._transaction import Holders, Transaction, open_transaction
 from onewriter._watch import Watch
-
-if TYPE_CHECKING:
-    from onewriter._driver import Driver
+from onewriter._writer import Writer
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -33,11 +30,18 @@ def connect(
 ) -> "Connection":
     """Open a database. Nothing is created, and no broker is started, before the first write.
 
+    `path` may also be the DSN of a PostgreSQL database, which needs no broker.
     `timeout` is the number of seconds that each request may take, its wait for the writer included.
     """
+    if isinstance(path, str) and _dsn.is_dsn(path):
+        _dsn.require_extra()
+        from onewriter._postgres.connection import connect_to
+
+        return connect_to(path, _arguments.seconds(timeout), foreign_keys)
     name = os.fsdecode(path)
     if name in ("", ":memory:") or name.startswith("file:") or "\0" in name:
-        raise ValueError(f"connect() takes the path of a database file, not {name!r}")
+        shown = _dsn.redacted(name)
+        raise ValueError(f"connect() takes the path of a database file, not {shown!r}")
     timeout, name = _arguments.seconds(timeout), _arguments.absolute(name)
     if problem := _arguments.obstacle(name):
         raise sqlite3.OperationalError(f"unable to open database file: {problem}")
@@ -49,7 +53,7 @@ class Pending:
 
     __slots__ = ("_call", "_driver")
 
-    def __init__(self, driver: "Driver", call: Call) -> None:
+    def __init__(self, driver: Writer, call: Call) -> None:
         self._driver = driver
         self._call = call
 
@@ -70,6 +74,9 @@ class Pending:
 class Connection(Querying):
     """Made by `connect`. Safe to share between threads, and to go on using after a fork."""
 
+    _dialect = _work.SQLITE
+    _watch_class = Watch
+
     def __init__(self, path: str, timeout: float, autostart: bool, foreign_keys: bool) -> None:
         self._path = path
         self._timeout = timeout
@@ -77,7 +84,7 @@ class Connection(Querying):
         self._flags = _wire.FOREIGN_KEYS if foreign_keys else 0
         self._readers = Readers(path, timeout)
         self._idle = self._readers.idle
-        self._driver: Driver | None = None
+        self._driver: Writer | None = None
         self._holders: Holders = {}
         self._layout: tuple[str, ...] = ()
         self._starting = threading.Lock()
@@ -88,7 +95,7 @@ class Connection(Querying):
 
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
-        body, driver = _work.body_of(sql, parameters), self._driver
+        body, driver = self._dialect.body_of(sql, parameters), self._driver
         if driver and key is None and not (self._holders or self._layout):
             return Result(*driver.call(Call(_wire.WRITE, self._flags, 0, body))[0][:4])
         if driver is None and self._keep_for_first_write(sql):
@@ -99,11 +106,11 @@ class Connection(Querying):
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
     ) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
-        return _operations.merged(self._write(_work.of_rows(sql, rows), key))
+        return _operations.merged(self._write(self._dialect.of_rows(sql, rows), key))
 
     def batch(self, statements: _work.Batch, *, key: str | None = None) -> list[Result]:
         """Run several statements in one round trip: all of them, or none."""
-        return _operations.each(self._write(_work.of_batch(statements), key))
+        return _operations.each(self._write(self._dialect.of_batch(statements), key))
 
     def script(self, script: str, *, key: str | None = None) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
@@ -111,7 +118,7 @@ class Connection(Querying):
 
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
-        body, flags = _work.body_of(sql, parameters), self._flags | _wire.PIPELINED
+        body, flags = self._dialect.body_of(sql, parameters), self._flags | _wire.PIPELINED
         driver = self._writer()
         if key is None and not self._layout:
             call = Call(_wire.WRITE, flags, 0, body)
@@ -128,7 +135,7 @@ class Connection(Querying):
     def read(self) -> View:
         """One snapshot for a `with` block: for several queries, or a streamed one."""
         self._require_no_transaction()
-        return View(self._readers)
+        return self._readers.view()
 
     def watch(self, *tables: str, timeout: float | None = None) -> Watch:
         """The changes to these tables, or to any, from now on. Call it, and then look at the data.
@@ -178,10 +185,10 @@ class Connection(Querying):
     def _new_watch(self, tables: tuple[str, ...], timeout: float | None) -> Watch:
         if self._readers.closed:
             raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
-        return Watch(self._readers, tables, timeout, self._timeout, self._autostart)
+        return self._watch_class(self._readers, tables, timeout, self._timeout, self._autostart)
 
     def _script(self, script: str, key: str | None = None) -> tuple[list[Result], Result]:
-        return _operations.script_results(self._write(_work.of_script(script), key))
+        return _operations.script_results(self._write(self._dialect.of_script(script), key))
 
     def _write(self, work: _work.Work, key: str | None) -> Results:
         driver, work = self._writer(), self._with_layout(work)
@@ -206,20 +213,23 @@ class Connection(Querying):
         layout, self._layout = self._layout, ()
         return layout
 
-    def _writer(self) -> "Driver":
+    def _writer(self) -> Writer:
         if self._holders:
             self._require_no_transaction()
         return self._driver or self._start()
 
-    def _start(self) -> "Driver":
-        from onewriter._driver import Driver  # a process that only reads loads no zmq
-
+    def _start(self) -> Writer:
         with self._starting:
             if self._readers.closed:
                 raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
             if self._driver is None:
-                self._driver = Driver(self._path, self._timeout, self._autostart)
+                self._driver = self._new_writer()
             return self._driver
+
+    def _new_writer(self) -> Writer:
+        from onewriter._driver import Driver  # a process that only reads loads no zmq
+
+        return Driver(self._path, self._timeout, self._autostart)
 
     def _require_no_transaction(self) -> None:
         if open_transaction(self._holders):
@@ -229,7 +239,7 @@ class Connection(Querying):
             )
 
 
-def _release_file(driver: "Driver") -> None:
+def _release_file(driver: Writer) -> None:
     """Windows lets nobody rename or delete a file that the broker has open."""
     with suppress(sqlite3.Error):
         driver.call(Call(_wire.WRITE, options={"checkpoint": "close", "patience": 1.0}))

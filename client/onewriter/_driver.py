@@ -17,17 +17,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, sleep
-from typing import TypeVar
 
 import zmq
 
 from onewriter import _discovery, _schema, _system, _wire
 from onewriter._channel import Channel
 from onewriter._errors import OutcomeUnknown, Unavailable, warn_unread
-from onewriter._operations import Operation, Results
 from onewriter._session import Call, Session
-
-_T = TypeVar("_T")
+from onewriter._writer import Writer
 
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _BATCH = 64  # pipelined requests go out when this many have gathered, or a reply comes
@@ -38,7 +35,7 @@ _PROCESS = os.urandom(8)
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
-class Driver:
+class Driver(Writer):
     def __init__(
         self, path: str, timeout: float, autostart: bool, opener: int = _wire.OPEN
     ) -> None:
@@ -84,33 +81,6 @@ class Driver:
         self._channel = self._courier = None
         self._closed = self._disowned = True
 
-    def run(self, operation: Operation[_T]) -> _T:
-        """Wait for each call of an operation. If interrupted, leave no transaction behind."""
-        call = None
-        try:
-            call = next(operation)
-            while True:
-                self._complete(call)
-                call = operation.throw(call.error) if call.error else next(operation)
-        except StopIteration as stop:
-            result: _T = stop.value
-            return result
-        except BaseException as error:
-            if call is not None and not (call.done and isinstance(error, sqlite3.Error)):
-                self.abandon(call.number, call.transaction)
-            raise
-
-    def call(self, call: Call) -> Results:
-        """`run`, for an operation of one call."""
-        try:
-            self._complete(call)
-        except BaseException:
-            self.abandon(call.number, call.transaction)
-            raise
-        if call.error:
-            raise call.error
-        return call.results
-
     def converse(self, call: Call, evaluate: Callable[[bytes], bytes]) -> None:
         """Wait for a call that may call back. Only one thread may be using the driver."""
         try:
@@ -129,7 +99,6 @@ class Driver:
             self._serve(monotonic())
 
     def submit(self, call: Call) -> None:
-        """Send without waiting, unless too much is in flight already."""
         session = self._session
         if session.full:
             self._wait(lambda: not session.full)
@@ -151,7 +120,6 @@ class Driver:
             self._session.unread.pop(call.number, None)
 
     def abandon(self, *numbers: int) -> None:
-        """Give up on requests, or the transactions they began. Safe in a finalizer."""
         self._abandoned.extend(filter(None, numbers))
         if self._mutex.acquire(timeout=_SLICE):
             try:
@@ -163,7 +131,6 @@ class Driver:
         self._wait(lambda: not self._session.pending)
 
     def close(self) -> sqlite3.Error | None:
-        """Hang up, and return the first error that nobody read."""
         self._closed = True
         with self._mutex:
             self._hang_up()

@@ -28,6 +28,9 @@ class Readers:
         self.idle: list[Reader] = []
         self.closed = False
 
+    def view(self) -> "View":
+        return View(self)
+
     def take(self) -> Reader:
         """A reader with a snapshot taken."""
         if self.closed:
@@ -108,8 +111,7 @@ class Querying:
                     reader.close()  # a half-read cursor would pin its snapshot
                     raise
             reader.close()
-        with View(self._readers) as view:
-            return view.query(sql, parameters)
+        return self._readers.view()._once(sql, parameters)
 
     @abstractmethod
     def _require_no_transaction(self) -> None: ...
@@ -158,6 +160,17 @@ class View:
         with reader.lock:
             return self._fetch(self._execute(reader, sql, parameters))
 
+    def _once(self, sql: str, parameters: Parameters) -> list[sqlite3.Row]:
+        """Open, query and close."""
+        with self:
+            return self.query(sql, parameters)
+
+    def _interrupt(self) -> None:
+        """From another thread: end the statement that is running, if one is."""
+        if reader := self._reader:
+            with suppress(sqlite3.Error):
+                reader.connection.interrupt()
+
     def _table(self, sql: str) -> tuple[list[str], Iterator[sqlite3.Row]]:
         """A query's column names, which it has even with no rows, and its rows."""
         reader = self._open_reader()
@@ -189,11 +202,21 @@ class View:
 
     def _open_reader(self) -> Reader:
         if self._reader is None or self._reader.closed:
-            raise sqlite3.ProgrammingError(
-                "this view is not open; use it inside `with db.read() as view:`, in the process"
-                " that opened it"
-            )
+            raise not_open()
         return self._reader
+
+
+def not_open() -> sqlite3.ProgrammingError:
+    return sqlite3.ProgrammingError(
+        "this view is not open; use it inside `with db.read() as view:`, in the process that"
+        " opened it"
+    )
+
+
+def not_a_read(verb: str) -> sqlite3.ProgrammingError:
+    return sqlite3.ProgrammingError(
+        f"query() only reads, and this {verb} statement can change something; use execute()"
+    )
 
 
 def require_read(sql: str) -> None:
@@ -203,10 +226,7 @@ def require_read(sql: str) -> None:
         return
     statement = _sql.single(sql)
     if not _sql.only_reads(statement):
-        raise sqlite3.ProgrammingError(
-            f"query() only reads, and this {_sql.verb(statement)} statement can change something;"
-            " use execute()"
-        )
+        raise not_a_read(_sql.verb(statement))
     if len(_known_reads) >= _MAX_KNOWN:
         _known_reads.clear()
     if len(sql) < 20_000:

@@ -91,7 +91,7 @@ def require_text(sql: object) -> None:
 
 def bind(slots: tuple[str | None, ...], parameters: Parameters) -> tuple[Any, ...]:
     """The parameters by position, as values that SQLite stores, or the error `sqlite3` gives."""
-    values = parameters if type(parameters) is tuple else _by_position(slots, parameters)
+    values = parameters if type(parameters) is tuple else by_position(slots, parameters)
     if len(values) != len(slots):
         raise sqlite3.ProgrammingError(
             "Incorrect number of bindings supplied. The current statement uses"
@@ -107,7 +107,7 @@ def bind(slots: tuple[str | None, ...], parameters: Parameters) -> tuple[Any, ..
 PLAIN = frozenset((str, float, bytes, type(None)))
 
 
-def _by_position(slots: tuple[str | None, ...], parameters: Parameters) -> tuple[Any, ...]:
+def by_position(slots: tuple[str | None, ...], parameters: Parameters) -> tuple[Any, ...]:
     if isinstance(parameters, Mapping):
         return tuple(_named(parameters, name, place) for place, name in enumerate(slots, 1))
     if isinstance(parameters, str | bytes | bytearray) or not hasattr(parameters, "__getitem__"):

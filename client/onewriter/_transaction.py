@@ -5,16 +5,12 @@ import threading
 import weakref
 from collections.abc import Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from onewriter import _operations, _wire, _work
 from onewriter._operations import Results
-from onewriter._readers import require_read
 from onewriter._session import Call
 from onewriter._statements import Parameters, Result
-
-if TYPE_CHECKING:
-    from onewriter._driver import Driver
+from onewriter._writer import Writer
 
 Holders = dict[int, "weakref.ref[Transaction]"]
 """Each thread's innermost open transaction."""
@@ -28,7 +24,7 @@ class Transaction:
     """
 
     def __init__(
-        self, driver: "Driver", flags: int, holders: Holders, layout: tuple[str, ...] = ()
+        self, driver: Writer, flags: int, holders: Holders, layout: tuple[str, ...] = ()
     ) -> None:
         self._begin: Call | None = None  # set while this object answers for an open transaction
         self._driver = driver
@@ -84,26 +80,28 @@ class Transaction:
 
     def execute(self, sql: str, parameters: Parameters = ()) -> Result:
         """Run one statement."""
-        call = Call(_wire.STATEMENTS, 0, self._number, _work.body_of(sql, parameters))
+        call = Call(
+            _wire.STATEMENTS, 0, self._number, self._driver.dialect.body_of(sql, parameters)
+        )
         if not self._open:
             self._require_open()
         return Result(*self._driver.call(call)[0][:4])
 
     def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
-        return _operations.merged(self._run(_work.of_rows(sql, rows)))
+        return _operations.merged(self._run(self._driver.dialect.of_rows(sql, rows)))
 
     def batch(self, statements: _work.Batch) -> list[Result]:
         """Run several statements in one round trip: all of them, or none."""
-        return _operations.each(self._run(_work.of_batch(statements)))
+        return _operations.each(self._run(self._driver.dialect.of_batch(statements)))
 
     def script(self, script: str) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        return _operations.script_results(self._run(_work.of_script(script)))[1]
+        return _operations.script_results(self._run(self._driver.dialect.of_script(script)))[1]
 
     def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
         """Read through the broker, seeing this transaction's own writes."""
-        require_read(sql)
+        self._driver.dialect.require_read(sql)
         return self.execute(sql, parameters).rows
 
     def transaction(self) -> "Transaction":

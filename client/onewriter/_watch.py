@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from onewriter import _wire
 from onewriter._errors import Unavailable, rebuild
-from onewriter._readers import Readers, View
+from onewriter._readers import Readers
 
 if TYPE_CHECKING:
     from onewriter._channel import Channel
 
 _SLICE = 0.1
-_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
 
 
 class Change(NamedTuple):
@@ -28,6 +27,8 @@ class Change(NamedTuple):
 
 class Watch:
     """Made by `Connection.watch`. For one thread at a time, though any may close it."""
+
+    _ALL_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
 
     def __init__(
         self,
@@ -76,7 +77,7 @@ class Watch:
         self.close()
 
     def __del__(self) -> None:
-        if self._channel:
+        if hasattr(self, "_process"):
             self._hang_up()
 
     def _start(self) -> None:
@@ -100,10 +101,9 @@ class Watch:
                 ready = self._changed or self._anything
                 self._listen(0.0 if ready else min(_SLICE, max(0.0, give_up - monotonic())))
                 if self._anything and not self._tables:
-                    with suppress(sqlite3.Error), View(self._readers) as view:
-                        self._changed.update(
-                            {row[0] for row in view.query(_TABLES)} - {"_onewriter"}
-                        )
+                    with suppress(sqlite3.Error):
+                        rows = self._readers.view()._once(self._ALL_TABLES, ())
+                        self._changed.update({row[0] for row in rows} - {"_onewriter"})
                 if self._changed or self._anything or monotonic() >= give_up:
                     return
 
@@ -140,12 +140,13 @@ class Watch:
             if message[0] == _wire.CHANGED and message[1] is None:
                 # A link's first message is this too, which tells of the gap since the last link.
                 self._anything, self._started = self._started, True
-            elif message[0] == _wire.CHANGED and self._tables:
-                names = (self._tables.get(name.lower()) for name in message[1])
-                self._changed.update(name for name in names if name is not None)
             elif message[0] == _wire.CHANGED:
-                self._changed.update(message[1])
+                self._note(message[1])
         return received
+
+    def _note(self, tables: Sequence[str]) -> None:
+        watched = (self._tables.get(name.lower()) for name in tables) if self._tables else tables
+        self._changed.update(name for name in watched if name is not None)
 
     def _connect(self) -> str | None:
         from onewriter import _discovery

@@ -9,10 +9,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from onewriter import _sql, _wire
+from onewriter._readers import require_read
 from onewriter._statements import Parameters, Statement, bind, require_text, slots_of
 
 Batch = Iterable[Statement | tuple[str, Parameters] | tuple[str] | str]
+Settings = tuple[list[str], bool | None, tuple[str, ...]]
+"""A script's other statements, its choice of foreign keys, and its layout pragmas."""
 
+_BARE = frozenset(("DEFERRED", "IMMEDIATE", "EXCLUSIVE", "TRANSACTION", ";"))
 _PART_SIZE = 2 << 20
 _OVERHEAD = 48  # counted for each row or step, which keeps a part within the wire's array limit
 
@@ -28,84 +32,88 @@ class Work(NamedTuple):
     layout: tuple[str, ...] = ()
 
 
-def body_of(sql: str, parameters: Parameters) -> bytes:
-    return _wire.pack(((sql, (bind(slots_of(sql), parameters),), None),))
+class Dialect:
+    """SQLite's. Another back end's differs in how it reads SQL text and binds values."""
+
+    slots_of = staticmethod(slots_of)
+    bind = staticmethod(bind)
+    split = staticmethod(_sql.split)
+    tokens = staticmethod(_sql.tokens)
+    only_reads = staticmethod(_sql.only_reads)
+    require_read = staticmethod(require_read)
+
+    def body_of(self, sql: str, parameters: Parameters) -> bytes:
+        return _wire.pack(((sql, (self.bind(self.slots_of(sql), parameters),), None),))
+
+    def of_rows(self, sql: str, rows: Iterable[Parameters]) -> Work:
+        slots = self.slots_of(sql)
+        bound = (self.bind(slots, row) for row in rows)
+        chunks = _chunks((row, size_of(row)) for row in bound)
+        return Work([_wire.pack(((sql, chunk, None),)) for chunk in chunks])
+
+    def of_batch(self, statements: Batch) -> Work:
+        if isinstance(statements, str | Statement):
+            raise TypeError("batch() takes a list of statements; use script() for SQL text")
+        return Work(_pack_steps(map(self._step, statements)))
+
+    def of_script(self, script: str) -> Work:
+        """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out."""
+        require_text(script)
+        statements, foreign_keys, layout = self._take_settings(list(self.split(script)))
+        steps = ((sql, ((),), None) for sql in self._unwrapped(statements))
+        return Work(_pack_steps(steps), _wire.SCRIPT, foreign_keys, layout)
+
+    def _take_settings(self, statements: list[str]) -> Settings:
+        """`PRAGMA foreign_keys` holds for a script that it starts, and is moot at its end."""
+        foreign_keys, layout, others, start = None, [], [], 0
+        while start < len(statements) and (pragma := _setting(statements[start])):
+            if pragma.name == "foreign_keys":
+                foreign_keys = pragma.switches_on
+            elif pragma.name in _sql.LAYOUT_PRAGMAS:
+                layout.append(statements[start])
+            else:
+                others.append(statements[start])
+            start += 1
+        if len(statements) > start:
+            last = _setting(statements[-1])
+            if last and last.name == "foreign_keys":
+                statements.pop()
+        return others + statements[start:], foreign_keys, tuple(layout)
+
+    def _unwrapped(self, statements: list[str]) -> Iterator[str]:
+        begun = False
+        for sql in statements:
+            words = map(str.upper, self.tokens(sql))
+            verb = next(words, "")
+            # With a semicolon missing, BEGIN would take the next statement away with it.
+            if verb == "BEGIN" and not begun and _BARE.issuperset(words):
+                begun = True
+            elif verb in ("COMMIT", "END") and begun and _BARE.issuperset(words):
+                begun = False
+            else:
+                yield sql  # any other transaction control is refused
+        if begun:
+            raise sqlite3.ProgrammingError(
+                "the script begins a transaction and never commits it; is it cut short?"
+            )
+
+    def _step(self, item: Any) -> _wire.Step:
+        if isinstance(item, str):
+            item = (item,)
+        if not isinstance(item, tuple | list) or not 1 <= len(item) <= 3:
+            raise TypeError("each item of a batch is SQL, (SQL, parameters) or a Statement")
+        sql, parameters, expect = Statement(*item)
+        if expect is not None and (type(expect) is not int or not 0 <= expect < 2**63):
+            raise ValueError(f"expect must be a number of rows, not {expect!r}")
+        return sql, (self.bind(self.slots_of(sql), parameters),), expect
 
 
-def of_rows(sql: str, rows: Iterable[Parameters]) -> Work:
-    slots = slots_of(sql)
-    bound = (bind(slots, row) for row in rows)
-    chunks = _chunks((row, size_of(row)) for row in bound)
-    return Work([_wire.pack(((sql, chunk, None),)) for chunk in chunks])
-
-
-def of_batch(statements: Batch) -> Work:
-    if isinstance(statements, str | Statement):
-        raise TypeError("batch() takes a list of statements; use script() for SQL text")
-    return Work(_pack_steps(map(_step, statements)))
-
-
-def of_script(script: str) -> Work:
-    """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out.
-
-    `PRAGMA foreign_keys` before its first statement holds for the script, and after its last has
-    nothing to act on.
-    """
-    require_text(script)
-    statements = list(_sql.split(script))
-    foreign_keys, layout, others, start = None, [], [], 0
-    while start < len(statements) and (pragma := _setting(statements[start])):
-        if pragma.name == "foreign_keys":
-            foreign_keys = pragma.switches_on
-        elif pragma.name in _sql.LAYOUT_PRAGMAS:
-            layout.append(statements[start])
-        else:
-            others.append(statements[start])
-        start += 1
-    if len(statements) > start:
-        last = _setting(statements[-1])
-        if last and last.name == "foreign_keys":
-            statements.pop()
-    steps = ((sql, ((),), None) for sql in _unwrapped(others + statements[start:]))
-    return Work(_pack_steps(steps), _wire.SCRIPT, foreign_keys, tuple(layout))
+SQLITE = Dialect()
 
 
 def _setting(sql: str) -> _sql.Pragma | None:
     pragma = _sql.pragma(sql)
     return pragma if pragma and pragma.value is not None else None
-
-
-def _unwrapped(statements: list[str]) -> Iterator[str]:
-    begun = False
-    for sql in statements:
-        verb = _sql.verb(sql)
-        if verb == "BEGIN" and not begun and _is_bare(sql):
-            begun = True
-        elif verb in ("COMMIT", "END") and begun and _is_bare(sql):
-            begun = False
-        else:
-            yield sql  # the broker refuses any other transaction control
-    if begun:
-        raise sqlite3.ProgrammingError(
-            "the script begins a transaction and never commits it; is it cut short?"
-        )
-
-
-def _is_bare(control: str) -> bool:
-    """With a semicolon missing, BEGIN would take the next statement away with it."""
-    words = [token.upper() for token in _sql.tokens(control)][1:]
-    return set(words) <= {"DEFERRED", "IMMEDIATE", "EXCLUSIVE", "TRANSACTION", ";"}
-
-
-def _step(item: Any) -> _wire.Step:
-    if isinstance(item, str):
-        item = (item,)
-    if not isinstance(item, tuple | list) or not 1 <= len(item) <= 3:
-        raise TypeError("each item of a batch is SQL, (SQL, parameters) or a Statement")
-    sql, parameters, expect = Statement(*item)
-    if expect is not None and (type(expect) is not int or not 0 <= expect < 2**63):
-        raise ValueError(f"expect must be a number of rows, not {expect!r}")
-    return sql, (bind(slots_of(sql), parameters),), expect
 
 
 def _pack_steps(steps: Iterable[_wire.Step]) -> list[bytes]:

@@ -27,7 +27,7 @@ def feed(data):
 def samples():
     from onewriter import _wire, _work
 
-    body = _work.body_of("SELECT ?, ?, ?", (1, "a", b"b"))
+    body = _work.SQLITE.body_of("SELECT ?, ?, ?", (1, "a", b"b"))
     details = {"client": b"c", "process": b"p", "pid": 1, "program": "p", "sqlite": 3}
     options = {"key": "k", "digest": b"d", "layout": ["PRAGMA page_size=512"]}
     return [

@@ -36,7 +36,7 @@ def _writes(tags, random, outcomes):
         statements = model.batch(tag, random.choice([0, 0, 9000]))
         statements += random.choice([[]] * 8 + [[model.FAIL], [model.WRECK]])
         key = random.choice([None, None, tag])
-        calls.append(_operations.write_call(_work.of_batch(statements), flags, key))
+        calls.append(_operations.write_call(_work.SQLITE.of_batch(statements), flags, key))
     try:
         yield calls
     except Interrupted:
@@ -55,7 +55,7 @@ def _transaction(tag, random, outcomes):
         return call.results
 
     def run(sql, parameters=()):
-        body = _work.body_of(sql, parameters)
+        body = _work.SQLITE.body_of(sql, parameters)
         return (yield from send(Call(_wire.STATEMENTS, 0, begin.number, body)))[0]
 
     try:
@@ -66,7 +66,7 @@ def _transaction(tag, random, outcomes):
         if isinstance(twist, float):
             yield twist
         elif twist:
-            yield [Call(_wire.STATEMENTS, 0, begin.number, _work.body_of(twist, ()))]
+            yield [Call(_wire.STATEMENTS, 0, begin.number, _work.SQLITE.body_of(twist, ()))]
         yield from run(model.SET, (count + 1,))
         rowid = (yield from run(*model.half(tag, 1, count)))[1]
         if random.random() < 0.15:

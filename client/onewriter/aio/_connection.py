@@ -5,7 +5,6 @@ import os
 import sqlite3
 from collections.abc import Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 import onewriter
 from onewriter import _operations, _wire, _work
@@ -15,9 +14,7 @@ from onewriter._statements import Parameters, Result
 from onewriter.aio._packing import packed
 from onewriter.aio._reads import View, Watch
 from onewriter.aio._transaction import Holders, Transaction
-
-if TYPE_CHECKING:
-    from onewriter.aio._driver import LoopDriver
+from onewriter.aio._writer import LoopWriter
 
 
 async def connect(
@@ -30,12 +27,17 @@ async def connect(
     """As `onewriter.connect`. The connection belongs to one event loop."""
 
     def prepare() -> Connection:
-        from onewriter.aio._driver import LoopDriver  # loading zmq takes too long for the loop
-
+        """On a thread, since loading zmq or psycopg takes too long for the loop."""
         plain = onewriter.connect(
             path, timeout=timeout, autostart=autostart, foreign_keys=foreign_keys
         )
-        return Connection(plain, LoopDriver(plain._path, timeout, autostart))
+        if type(plain) is onewriter.Connection:
+            from onewriter.aio._driver import LoopDriver
+
+            return Connection(plain, LoopDriver(plain._path, timeout, autostart))
+        from onewriter.aio._postgres import writer_for
+
+        return Connection(plain, writer_for(plain))
 
     return await asyncio.to_thread(prepare)
 
@@ -61,7 +63,7 @@ class Pending:
 class Connection:
     """Made by `connect`. The writes of concurrent tasks are pipelined, and share commits."""
 
-    def __init__(self, plain: onewriter.Connection, driver: "LoopDriver") -> None:
+    def __init__(self, plain: onewriter.Connection, driver: LoopWriter) -> None:
         self._plain = plain  # for its readers, its watches and a new file's layout
         self._driver = driver
         self._flags = plain._flags
@@ -71,7 +73,7 @@ class Connection:
         self, sql: str, parameters: Parameters = (), *, key: str | None = None
     ) -> Result:
         """Run one statement through the broker, and return once it is durable."""
-        work = _work.Work([_work.body_of(sql, parameters)])
+        work = _work.Work([self._driver.dialect.body_of(sql, parameters)])
         if not self._driver.link and self._plain._keep_for_first_write(sql):
             return Result(0, None, (), ())
         return _operations.merged(await self._write(work, key))
@@ -80,15 +82,19 @@ class Connection:
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
     ) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
-        return _operations.merged(await self._write(await packed(_work.of_rows, sql, rows), key))
+        return _operations.merged(
+            await self._write(await packed(self._driver.dialect.of_rows, sql, rows), key)
+        )
 
     async def batch(self, statements: _work.Batch, *, key: str | None = None) -> list[Result]:
         """Run several statements in one round trip: all of them, or none."""
-        return _operations.each(await self._write(await packed(_work.of_batch, statements), key))
+        return _operations.each(
+            await self._write(await packed(self._driver.dialect.of_batch, statements), key)
+        )
 
     async def script(self, script: str, *, key: str | None = None) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        results = await self._write(await packed(_work.of_script, script), key)
+        results = await self._write(await packed(self._driver.dialect.of_script, script), key)
         return _operations.script_results(results)[1]
 
     async def submit(
@@ -96,7 +102,7 @@ class Connection:
     ) -> Pending:
         """Like `execute`, but it waits only for room among the writes in flight."""
         self._require_no_transaction()
-        work = self._plain._with_layout(_work.Work([_work.body_of(sql, parameters)]))
+        work = self._plain._with_layout(_work.Work([self._driver.dialect.body_of(sql, parameters)]))
         call: Call = _operations.write_call(work, self._flags | _wire.PIPELINED, key)
         return Pending(onewriter.Pending(self._driver, call), await self._driver.start(call))
 

@@ -8,17 +8,15 @@ import asyncio
 import sqlite3
 from contextlib import suppress
 from time import monotonic
-from typing import TypeVar
 
 from onewriter._driver import Driver
-from onewriter._operations import Operation, Results
 from onewriter._session import Call
+from onewriter.aio._writer import LoopWriter
 
-_T = TypeVar("_T")
 _Settled = list["asyncio.Future[None]"]
 
 
-class LoopDriver(Driver):
+class LoopDriver(Driver, LoopWriter):
     def __init__(self, path: str, timeout: float, autostart: bool) -> None:
         self._futures: dict[Call, asyncio.Future[None]] = {}
         self._flushing = False
@@ -26,7 +24,6 @@ class LoopDriver(Driver):
         super().__init__(path, timeout, autostart)
 
     async def start(self, call: Call) -> "asyncio.Future[None]":
-        """Returns once the call has its place in the order. The future is done when it is."""
         loop = asyncio.get_running_loop()
         if not call.transaction:  # the holder must be able to finish, whatever waits behind it
             async with self._room:
@@ -44,7 +41,6 @@ class LoopDriver(Driver):
         return future
 
     async def finish(self, call: Call) -> None:
-        """If cancelled, it gives up the call and its transaction."""
         try:
             await (await self.start(call))
         except asyncio.CancelledError:
@@ -52,22 +48,6 @@ class LoopDriver(Driver):
                 self._futures.pop(call, None)
             self.abandon(call.number, call.transaction)
             raise
-
-    async def results(self, call: Call) -> Results:
-        await self.finish(call)
-        if call.error:
-            raise call.error
-        return call.results
-
-    async def perform(self, operation: Operation[_T]) -> _T:
-        try:
-            call = next(operation)
-            while True:
-                await self.finish(call)
-                call = operation.throw(call.error) if call.error else next(operation)
-        except StopIteration as stop:
-            result: _T = stop.value
-            return result
 
     def close(self) -> sqlite3.Error | None:
         error = super().close()

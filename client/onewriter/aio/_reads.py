@@ -6,7 +6,6 @@ import sqlite3
 import threading
 from collections.abc import AsyncIterator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from onewriter import _readers, _watch
@@ -24,7 +23,7 @@ class View:
     """Queries that all see one snapshot, for `async with`. Cancelling one interrupts it."""
 
     def __init__(self, readers: _readers.Readers) -> None:
-        self._view = _readers.View(readers)
+        self._view = readers.view()
         self._turn = threading.Lock()
 
     async def __aenter__(self) -> "View":
@@ -50,11 +49,7 @@ class View:
                 yield row
 
     async def _once(self, sql: str, parameters: Parameters) -> list[sqlite3.Row]:
-        def whole() -> list[sqlite3.Row]:
-            with self._view:
-                return self._view.query(sql, parameters)
-
-        return await self._on_thread(whole)
+        return await self._on_thread(lambda: self._view._once(sql, parameters))
 
     async def _on_thread(self, work: Callable[[], _T]) -> _T:
         running = _threads.submit(self._in_turn, work)
@@ -63,8 +58,7 @@ class View:
         except asyncio.CancelledError:
             # An interrupt is lost on a statement that hasn't started, so it is repeated.
             while not running.done():
-                with suppress(sqlite3.Error, AttributeError):
-                    self._view._reader.connection.interrupt()  # type: ignore[union-attr]
+                self._view._interrupt()
                 await asyncio.sleep(0.002)
             raise
 

@@ -4,16 +4,13 @@ import asyncio
 import sqlite3
 from collections.abc import Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onewriter import _operations, _wire, _work
-from onewriter._readers import require_read
 from onewriter._session import Call
 from onewriter._statements import Parameters, Result
 from onewriter.aio._packing import packed
-
-if TYPE_CHECKING:
-    from onewriter.aio._driver import LoopDriver
+from onewriter.aio._writer import LoopWriter
 
 Holders = dict["asyncio.Task[Any] | None", list["Transaction"]]
 """Each task's open transactions, from the outermost."""
@@ -23,7 +20,7 @@ class Transaction:
     """For `async with`. Cancelling any of its calls rolls all of it back."""
 
     def __init__(
-        self, driver: "LoopDriver", flags: int, holders: Holders, layout: tuple[str, ...] = ()
+        self, driver: LoopWriter, flags: int, holders: Holders, layout: tuple[str, ...] = ()
     ) -> None:
         self._driver, self._flags, self._holders = driver, flags, holders
         self._begin = Call(_wire.BEGIN, flags, options={"layout": layout} if layout else None)
@@ -68,23 +65,31 @@ class Transaction:
 
     async def execute(self, sql: str, parameters: Parameters = ()) -> Result:
         """Run one statement."""
-        return _operations.merged(await self._run(_work.Work([_work.body_of(sql, parameters)])))
+        return _operations.merged(
+            await self._run(_work.Work([self._driver.dialect.body_of(sql, parameters)]))
+        )
 
     async def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
-        return _operations.merged(await self._run(await packed(_work.of_rows, sql, rows)))
+        return _operations.merged(
+            await self._run(await packed(self._driver.dialect.of_rows, sql, rows))
+        )
 
     async def batch(self, statements: _work.Batch) -> list[Result]:
         """Run several statements in one round trip: all of them, or none."""
-        return _operations.each(await self._run(await packed(_work.of_batch, statements)))
+        return _operations.each(
+            await self._run(await packed(self._driver.dialect.of_batch, statements))
+        )
 
     async def script(self, script: str) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        return _operations.script_results(await self._run(await packed(_work.of_script, script)))[1]
+        return _operations.script_results(
+            await self._run(await packed(self._driver.dialect.of_script, script))
+        )[1]
 
     async def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
         """Read through the broker, seeing this transaction's own writes."""
-        require_read(sql)
+        self._driver.dialect.require_read(sql)
         return (await self.execute(sql, parameters)).rows
 
     def transaction(self) -> "Transaction":

@@ -1,0 +1,64 @@
+"""Where a server is. This holds the password, and nothing that it shows or raises does."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from onewriter import _dsn
+
+# With an `@` anywhere else, libpq would take part of a password for a host or a database's name.
+_URL = re.compile(r"(?:[^@/?]*@)?[^@/]*(?:/[^@?]*(?:\?.*)?)?", re.DOTALL)
+
+_DEFAULTS = {
+    # A host that has vanished is noticed within half a minute.
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+}
+
+
+class Address:
+    __slots__ = ("_settings",)
+
+    def __init__(self, dsn: str) -> None:
+        settings = _parsed(dsn)
+        if settings is None:
+            raise ValueError(
+                "the DSN is malformed (it isn't shown, as it may hold a password). In a URL, write"
+                " %40 for an @, %2F for a /, %3F for a ?, %20 for a space and %25 for a %; among"
+                " settings, put a value with spaces in single quotes"
+            )
+        self._settings = settings
+
+    def settings(self) -> dict[str, str]:
+        program = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
+        name = f"onewriter pid {os.getpid()} ({program.encode('ascii', 'replace').decode()})"
+        given = {"fallback_application_name": name[:63], **_DEFAULTS, **self._settings}
+        return {**given, "client_encoding": "UTF8"}
+
+    def __str__(self) -> str:
+        user, host, port, name = map(self._settings.get, ("user", "host", "port", "dbname"))
+        place = (f"{user}@" if user else "") + (host or "").replace("/", "%2F")
+        return _dsn.redacted(f"postgresql://{place}{f':{port}' if port else ''}/{name or ''}")
+
+    __repr__ = __str__
+
+
+def _parsed(dsn: str) -> dict[str, str] | None:
+    """None rather than an error: libpq's quotes the text that it couldn't read."""
+    if scheme := _dsn.SCHEME.match(dsn):
+        rest = dsn[scheme.end() :].rstrip("\r\n")
+        if not _URL.fullmatch(rest):
+            return None
+        dsn = "postgresql://" + rest
+    with suppress(psycopg.Error, UnicodeError):
+        settings = {name: str(value) for name, value in conninfo_to_dict(dsn).items()}
+        shown = " ".join(settings.get(name, "") for name in ("user", "host", "dbname"))
+        misread = "\0" in dsn or _dsn.redacted(shown) != shown
+        if re.fullmatch(r"[\d,]*", settings.get("port", "")) and not misread:
+            return settings
+    return None

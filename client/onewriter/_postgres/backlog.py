@@ -1,0 +1,95 @@
+"""Submitted writes: a thread applies them in order, several to a commit where it can."""
+
+import itertools
+import sqlite3
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from onewriter._errors import OutcomeUnknown, describe, rebuild
+from onewriter._operations import Results
+from onewriter._postgres.session import Limit
+from onewriter._postgres.writes import Writes, can_share
+from onewriter._session import WINDOW, WINDOW_BYTES, Call
+
+_GROUP = 64
+
+Entry = tuple[Call, Limit, Callable[[], None]]
+
+
+class Backlog:
+    def __init__(self, writes: Writes) -> None:
+        self.unread: dict[int, Call] = {}  # calls that failed, until someone looks
+        self._writes = writes
+        self._entries: deque[Entry] = deque()
+        self._bytes = 0
+        self._changed = threading.Condition()
+        self._courier: threading.Thread | None = None
+
+    @property
+    def full(self) -> bool:
+        return len(self._entries) >= WINDOW or self._bytes >= WINDOW_BYTES
+
+    @property
+    def last(self) -> Call | None:
+        with self._changed:
+            return self._entries[-1][0] if self._entries else None
+
+    def add(self, call: Call, limit: Limit, when_done: Callable[[], None]) -> None:
+        with self._changed:
+            if self._courier is None:
+                # Not a daemon, so a program that exits first sees its writes through.
+                courier = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
+                courier.start()
+                self._courier = courier
+            self._entries.append((call, limit, when_done))
+            self._bytes += len(call.body)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(condition)
+
+    def _deliver(self) -> None:
+        while True:
+            with self._changed:
+                waiting = list(itertools.islice(self._entries, _GROUP))
+                if not waiting:
+                    self._courier = None
+                    return
+            group = list(itertools.takewhile(lambda entry: can_share(entry[0]), waiting))
+            if len(group) < 2 or not self._apply_together(group):
+                for call, limit, _ in group or waiting[:1]:
+                    self._apply(call, limit)
+
+    def _apply_together(self, group: list[Entry]) -> bool:
+        try:
+            results = self._writes.run_together([entry[0] for entry in group], group[0][1])
+        except OutcomeUnknown as error:
+            for _ in group:
+                self._finish((), rebuild(describe(error), error.path))
+        except Exception:
+            return False  # each will meet its own error, or none
+        else:
+            for each in results:
+                self._finish(each, None)
+        return True
+
+    def _apply(self, call: Call, limit: Limit) -> None:
+        try:
+            results = self._writes.run(call, limit)
+        except sqlite3.Error as error:
+            self._finish((), error)
+        except Exception as error:  # nobody may be left waiting
+            self._finish((), OutcomeUnknown(f"a submitted write failed: {error!r}"))
+        else:
+            self._finish(results, None)
+
+    def _finish(self, results: Results, error: sqlite3.Error | None) -> None:
+        with self._changed:
+            call, _, when_done = self._entries.popleft()
+            self._bytes -= len(call.body)
+            if error and len(self.unread) < WINDOW:
+                self.unread[call.number] = call
+            call.results, call.error, call.body, call.done = results, error, b"", True
+            self._changed.notify_all()
+        when_done()

@@ -1,0 +1,43 @@
+"""The blocking connection, with PostgreSQL in place of the broker and the file."""
+
+import sqlite3
+
+from onewriter import _connection
+from onewriter._postgres.address import Address
+from onewriter._postgres.dialect import POSTGRES
+from onewriter._postgres.pool import Pool
+from onewriter._postgres.reads import Readers
+from onewriter._postgres.session import Limit
+from onewriter._postgres.watch import Watch
+from onewriter._postgres.writer import PostgresWriter
+from onewriter._statements import Parameters
+from onewriter._writer import Writer
+
+
+def connect_to(dsn: str, timeout: float, foreign_keys: bool) -> "Connection":
+    if not foreign_keys:
+        raise sqlite3.NotSupportedError(
+            "PostgreSQL always enforces foreign keys; leave out foreign_keys=False"
+        )
+    pool = Pool(Address(dsn))
+    pool.give_back(pool.take(Limit(timeout)))  # so that a wrong DSN fails here
+    return Connection(pool, timeout)
+
+
+class Connection(_connection.Connection):
+    _dialect = POSTGRES
+    _watch_class = Watch
+
+    def __init__(self, pool: Pool, timeout: float) -> None:
+        super().__init__(pool.server, timeout, autostart=False, foreign_keys=True)
+        self._pool = pool
+        self._readers = Readers(pool, timeout)
+
+    def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        return self.read()._once(sql, parameters)
+
+    def _keep_for_first_write(self, sql: str) -> bool:
+        return False
+
+    def _new_writer(self) -> Writer:
+        return PostgresWriter(self._pool, self._timeout)

@@ -1,0 +1,166 @@
+"""Reads a statement once, for the short list of SQLite's ways that carry over."""
+
+import re
+import sqlite3
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from onewriter import _work
+from onewriter._postgres import columns, lexing, values
+from onewriter._postgres.inserts import Insert, read_insert
+from onewriter._postgres.lexing import Edit, Token, at
+from onewriter._readers import not_a_read
+from onewriter._statements import LONGEST_CACHED, require_text
+
+DML = frozenset(("INSERT", "UPDATE", "DELETE", "MERGE"))
+QUERIES = frozenset(("SELECT", "VALUES", "TABLE"))
+CONTROL = frozenset(
+    ("BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE")
+)
+SESSION_STATE = frozenset(
+    ("SET", "RESET", "DISCARD", "LISTEN", "PREPARE", "DEALLOCATE", "DECLARE", "LOAD")
+)
+# What starts with any other word is a query or a syntax error.
+_CHANGING = (DML | CONTROL | SESSION_STATE).union(
+    ("ALTER", "ANALYSE", "ANALYZE", "CALL", "CHECKPOINT", "CLOSE", "CLUSTER", "COMMENT", "COPY"),
+    ("CREATE", "DO", "DROP", "EXECUTE", "GRANT", "IMPORT", "LOCK", "NOTIFY", "REASSIGN"),
+    ("REFRESH", "REINDEX", "REVOKE", "SECURITY", "TRUNCATE", "UNLISTEN", "VACUUM"),
+)
+# After one of these comes a value, so a `?` there is a parameter.
+_BEFORE_VALUE = frozenset(
+    "SELECT DISTINCT ALL WHERE AND OR NOT ON BY HAVING CASE WHEN THEN ELSE BETWEEN SYMMETRIC LIKE"  # noqa: SIM905
+    " ILIKE TO ESCAPE LIMIT OFFSET FIRST NEXT RETURNING FROM FOR IN ZONE PLACING BOTH LEADING"
+    " TRAILING ROWS RANGE GROUPS USING VARIADIC".split()
+)
+_MOST_PARAMETERS = 65_535
+
+
+class Parsed(NamedTuple):
+    text: str
+    edits: tuple[Edit, ...]
+    slots: tuple[str | None, ...]
+    verb: str
+    insert: Insert | None
+    only_reads: bool
+    selects: bool
+    lingers: bool  # it leaves something on the session
+
+
+def parse(sql: str) -> Parsed:
+    if type(sql) is not str:
+        require_text(sql)
+    return _cached(sql) if len(sql) <= LONGEST_CACHED else _parse(sql)
+
+
+def _parse(sql: str) -> Parsed:
+    statements = list(lexing.split(sql))
+    if len(statements) > 1:
+        raise sqlite3.ProgrammingError(
+            "You can only execute one statement at a time; use script() or batch() for several"
+        )
+    text = statements[0] if statements else ""
+    tokens = lexing.tokenize(text)
+    index = _verb(tokens)
+    verb, said = at(tokens, index).word, [token.word for token in tokens]
+    slots: list[str | None] = []
+    # A `$1` in a definition is that function's or prepared statement's own.
+    defines = verb in ("CREATE", "PREPARE") and "TABLE" not in said[:4]
+    edits = [] if defines else list(_parameters(tokens, slots))
+    insert = None
+    if verb == "INSERT":
+        insert, more = read_insert(text, tokens, index, {edit[:2] for edit in edits})
+        edits += more
+    elif verb in ("CREATE", "ALTER"):
+        edits += columns.table_edits(tokens)
+    hidden = said[:1] == ["WITH"] and any(
+        at(tokens, n - 1).text == "(" and word in DML for n, word in enumerate(said)
+    )
+    into = verb == "SELECT" and any(token.word == "INTO" and not token.depth for token in tokens)
+    only_reads = not (verb in _CHANGING or hidden or into)
+    local = said[1:2] in (["LOCAL"], ["CONSTRAINTS"])
+    lingers = (verb in SESSION_STATE and not local) or "SET_CONFIG" in said
+    if verb == "CREATE" or into:
+        lingers = lingers or not {"TEMP", "TEMPORARY", "PG_TEMP"}.isdisjoint(said)
+    if said[:2] in (["PREPARE", "TRANSACTION"], ["SET", "TRANSACTION"]):
+        verb = "BEGIN"
+    return Parsed(
+        text, tuple(edits), tuple(slots), verb, insert, only_reads, "SELECT" in said, lingers
+    )
+
+
+_cached = lru_cache(maxsize=512)(_parse)
+
+
+def _verb(tokens: Sequence[Token]) -> int:
+    """The index of the statement's keyword, looking past a WITH clause."""
+    first = next((n for n, token in enumerate(tokens) if token.text != "("), 0)
+    if at(tokens, first).word != "WITH":
+        return first
+    for index, token in enumerate(tokens):
+        if not token.depth and at(tokens, index - 1).text == ")" and token.word in DML | QUERIES:
+            return index
+    return first
+
+
+def _parameters(tokens: Sequence[Token], slots: list[str | None]) -> Iterator[Edit]:
+    """Numbers them as SQLite does. `slots` gets each one's name, or None."""
+    numbers: dict[str, int] = {}
+    taken = -1  # the end of the last one
+    for index, token in enumerate(tokens):
+        if token.text not in ("?", ":", "$"):
+            continue
+        before, after = at(tokens, index - 1), at(tokens, index + 1)
+        attached = after.text if after.start == token.end else ""
+        follows_value = before.end == taken or _ends_value(tokens, index - 1)
+        if token.text != ":" and attached.isdecimal() and 0 < int(attached[:6]) <= _MOST_PARAMETERS:
+            number, end = int(attached), after.end
+            slots.extend([None] * (number - len(slots)))
+        elif token.text == ":" and re.fullmatch(r"\w+", attached) and not follows_value:
+            if attached not in numbers:
+                slots.append(attached)
+                numbers[attached] = len(slots)
+            number, end = numbers[attached], after.end
+        elif token.text == "?" and not follows_value and before[::3] != ("@", token.start):
+            slots.append(None)
+            number, end = len(slots), token.end
+        else:
+            continue  # an array's slice, or one of jsonb's operators
+        taken = end
+        gap = " " * (before.end == token.start and before.is_name)
+        yield token.start, end, f"{gap}${number}{' ' * (token.end == end and after.is_name)}"
+
+
+def _ends_value(tokens: Sequence[Token], index: int) -> bool:
+    token = at(tokens, index)
+    if token.is_name:
+        return token.word not in _BEFORE_VALUE or at(tokens, index - 1).text == "."
+    return token.text[-1:] in (")", "]", "'") or token.text[:1].isdigit()
+
+
+class Dialect(_work.Dialect):
+    bind = staticmethod(values.bind)
+    split = staticmethod(lexing.split)
+
+    @staticmethod
+    def slots_of(sql: str) -> tuple[str | None, ...]:
+        return parse(sql).slots
+
+    @staticmethod
+    def tokens(sql: str) -> Iterator[str]:
+        return (token.text for token in lexing.tokenize(sql))
+
+    @staticmethod
+    def only_reads(sql: str) -> bool:
+        return parse(sql).only_reads
+
+    @staticmethod
+    def require_read(sql: str) -> None:
+        if not (parsed := parse(sql)).only_reads:
+            raise not_a_read(parsed.verb)
+
+    def _take_settings(self, statements: list[str]) -> _work.Settings:
+        return statements, None, ()
+
+
+POSTGRES = Dialect()

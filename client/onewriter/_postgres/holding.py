@@ -1,0 +1,88 @@
+"""An interactive transaction: one session, which has the writer to itself."""
+
+import sqlite3
+import threading
+from contextlib import suppress
+
+from onewriter import _wire
+from onewriter._operations import Results
+from onewriter._postgres import keys
+from onewriter._postgres.committing import commit
+from onewriter._postgres.errors import Lost, rolled_back
+from onewriter._postgres.pool import Pool
+from onewriter._postgres.session import Limit, Session
+from onewriter._postgres.steps import Steps
+from onewriter._session import Call
+
+# An error would doom PostgreSQL's whole transaction, so each call starts at a savepoint.
+_MARK = "SAVEPOINT onewriter"
+_CONTROL = {
+    _wire.SAVEPOINT: "SAVEPOINT onewriter_{0}",
+    _wire.RELEASE: "RELEASE onewriter_{0}",
+    _wire.ROLLBACK_TO: "ROLLBACK TO onewriter_{0}; RELEASE onewriter_{0}",
+}
+
+
+class Holding:
+    def __init__(self, pool: Pool, session: Session, begin: Call) -> None:
+        self.turn = threading.Lock()  # threads may share a transaction
+        self.ended = False
+        self._pool, self._session = pool, session
+        self._steps = Steps(session)
+        self._key = begin.options.get("key") if begin.options else None
+        self._marked = False
+
+    def run(self, call: Call, limit: Limit) -> Results:
+        """With `turn` held."""
+        self._session.limit = limit
+        try:
+            if call.op == _wire.STATEMENTS:
+                return self._statements(call)
+            if call.op in _CONTROL:
+                self._control(_CONTROL[call.op].format((call.options or {})["depth"]))
+            elif call.op == _wire.COMMIT:
+                self._commit(call)
+            else:
+                self.end()
+        except Lost as lost:
+            self.end()
+            raise rolled_back(self._pool.server, f"its connection was lost ({lost})") from None
+        return ()
+
+    def end(self, *, at_once: bool = False) -> None:
+        """Roll back whatever is still open."""
+        if not self.ended:
+            self.ended = True
+            self._session.worn |= at_once
+            self._pool.roll_back(self._session)
+
+    def _statements(self, call: Call) -> Results:
+        session = self._session
+        self._control(_MARK)
+        self._marked = True
+        try:
+            return self._steps.run(_wire.unpack(call.body), bool(call.flags & _wire.SCRIPT))
+        except sqlite3.Error:
+            session.limit = Limit(_wire.GRACE)
+            with suppress(Lost):
+                self._control("ROLLBACK TO onewriter", release=False)
+            raise
+
+    def _control(self, sql: str, *, release: bool = True) -> None:
+        if release and self._marked:
+            sql, self._marked = f"RELEASE onewriter; {sql}", False
+        if "ROLLBACK" in sql:
+            self._steps.forget()
+        try:
+            self._session.run(sql)
+        except sqlite3.Error as error:
+            self._session.close()
+            raise Lost(str(error)) from None
+
+    def _commit(self, call: Call) -> None:
+        try:
+            if self._key is not None and call.options:
+                keys.store(self._session, self._key, call.options["result"])
+            commit(self._pool, self._session, renames=self._steps.renames)
+        finally:
+            self.end()

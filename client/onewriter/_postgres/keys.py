@@ -1,0 +1,62 @@
+"""`key=`: a row in the table `_onewriter`, written in the same transaction as the request."""
+
+import sqlite3
+from typing import Any
+
+from onewriter import _wire
+from onewriter._errors import Conflict
+from onewriter._operations import Results
+from onewriter._postgres.locks import KEYS
+from onewriter._postgres.session import Session
+
+FORMAT = 1
+
+_CREATE = f"""
+BEGIN READ WRITE; SELECT pg_advisory_xact_lock({KEYS});
+CREATE TABLE IF NOT EXISTS _onewriter(key bytea PRIMARY KEY, format smallint NOT NULL,
+    digest bytea NOT NULL, result bytea, expires timestamptz NOT NULL);
+COMMIT
+"""
+_PRUNE = """
+BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;
+DELETE FROM _onewriter WHERE key IN
+    (SELECT key FROM _onewriter WHERE expires < now() FOR UPDATE SKIP LOCKED);
+COMMIT
+"""
+# Before the request itself, so that a twin waits here instead of tripping over its rows.
+_CLAIM = f"""
+INSERT INTO _onewriter AS old VALUES ($1, {FORMAT}, $2, NULL, now() + interval '24 hours')
+    ON CONFLICT (key) DO UPDATE
+   SET format = excluded.format, digest = excluded.digest, expires = excluded.expires
+ WHERE old.expires < now()
+RETURNING 1
+"""
+
+
+def tidy(session: Session) -> None:
+    """Outside a transaction: make the table, or drop the keys that have expired."""
+    [(exists,)] = session.run("SELECT to_regclass('_onewriter') IS NOT NULL")
+    session.run(_PRUNE if exists else _CREATE)
+
+
+def claim(session: Session, options: dict[str, Any]) -> Results | None:
+    """The results that the key has already, or None if it is now this transaction's."""
+    key = options["key"].encode()
+    if session.run(_CLAIM, (key, options["digest"])):
+        return None
+    query = "SELECT format, digest, result FROM _onewriter WHERE key = $1"
+    [(version, digest, result)] = session.run(query, (key,))
+    if version != FORMAT:
+        raise sqlite3.NotSupportedError("that key was stored by a later release of onewriter")
+    if digest != options["digest"]:
+        raise Conflict(
+            f"the key {options['key']!r} was used for another request to {session.server};"
+            " nothing was applied",
+            session.server,
+        )
+    results: Results = _wire.unpack(result)[1]
+    return results
+
+
+def store(session: Session, key: str, outcome: bytes) -> None:
+    session.run("UPDATE _onewriter SET result = $2 WHERE key = $1", (key.encode(), outcome))

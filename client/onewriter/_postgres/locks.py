@@ -1,0 +1,61 @@
+"""The advisory locks by which a database's clients take turns. Every release uses these numbers.
+
+An interactive transaction can't be run again, so it has WRITER to itself. Any other write shares
+WRITER and is SERIALIZABLE; if that fails it runs again, alone. So each outcome is one that a single
+writer could have given.
+"""
+
+import sqlite3
+from contextlib import suppress
+
+from onewriter._errors import Busy
+from onewriter._postgres.errors import Lost, state_of
+from onewriter._postgres.inserts import FIND_KEY
+from onewriter._postgres.session import Limit, Session
+
+_SPACE = 0x6F6E6577  # "onew"
+WRITER, WATCHED, COMMITTING, SEQUENCES, KEYS = (f"{_SPACE}, {number}" for number in range(1, 6))
+
+_ALONE = f"""
+BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE; SELECT pg_advisory_xact_lock({WRITER})
+"""
+# A SELECT that waited for the lock would have taken its snapshot before the wait. So the session
+# gets the lock first, and then hands it to the transaction.
+_BESIDE_OTHERS = f"""
+BEGIN; SELECT pg_advisory_lock_shared({WRITER}); COMMIT;
+BEGIN ISOLATION LEVEL SERIALIZABLE, READ WRITE;
+SELECT pg_advisory_xact_lock_shared({WRITER}), pg_advisory_unlock_shared({WRITER})
+"""
+_HOLDERS = f"""
+SELECT coalesce(nullif(a.application_name, ''), 'a client'), l.pid,
+       coalesce(extract(epoch FROM now() - a.xact_start)::float8, 0)
+  FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+ WHERE l.locktype = 'advisory' AND (l.classid, l.objid) = ({WRITER}) AND l.granted
+   AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+   AND l.pid <> pg_backend_pid()
+ ORDER BY 3 DESC LIMIT 1
+"""
+
+
+def begin(session: Session, *, alone: bool) -> None:
+    if not session.prepared:
+        session.run(f"PREPARE onewriter_key(text) AS {FIND_KEY}")
+        session.prepared = True
+    worn, session.worn = session.worn, True  # if this is cut short, the session may keep the lock
+    try:
+        session.run(_ALONE if alone else _BESIDE_OTHERS)
+    except sqlite3.Error as error:
+        if state_of(error) not in ("57014", "55P03"):
+            raise
+        problem = f"database is locked: {_holder(session)}; nothing was applied to {session.server}"
+        raise Busy(problem, session.server) from None
+    session.worn = worn or not session.limit.left
+
+
+def _holder(session: Session) -> str:
+    if not session.limit.cancelled:
+        session.limit = Limit(1.0)
+        with suppress(sqlite3.Error, Lost):
+            for name, pid, seconds in session.run(f"ROLLBACK; {_HOLDERS}"):
+                return f"{name}, server process {pid}, has held the writer for {seconds:.1f} s"
+    return "the writer was taken by the requests before it"

@@ -1,0 +1,137 @@
+"""A connection's sessions: opened as threads need them, and kept for the next request."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import sleep
+from typing import TypeVar
+
+from onewriter._errors import Busy
+from onewriter._postgres.address import Address
+from onewriter._postgres.errors import Lost, unavailable
+from onewriter._postgres.session import Limit, Session
+
+_T = TypeVar("_T")
+
+AT_ONCE = 8
+"""This many writes of one connection run side by side, and this many queries."""
+
+_MOST_LOSSES = 3  # a statement that kills its session isn't repeated for ever
+_SLICE = 0.05
+
+
+class Pool:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.server = str(address)
+        self.closed = False
+        self._idle: list[Session] = []
+        self._reached = False
+
+    def take(self, limit: Limit) -> Session:
+        """A server that was there may be restarting; one that never was is a mistake."""
+        while True:
+            if self.closed:
+                raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+            with suppress(IndexError):
+                while (session := self._idle.pop()).worn:
+                    pass
+                session.limit = limit
+                return session
+            try:
+                session = Session.open(self.address, limit)
+            except Lost as lost:
+                if not (self._reached and limit.left):
+                    raise unavailable(self.server, lost) from None
+                sleep(min(_SLICE, limit.left))
+            else:
+                self._reached = True
+                return session
+
+    def give_back(self, session: Session) -> None:
+        if session.closed:
+            self._drop_idle()  # whatever ended it has probably ended them too
+        elif self.closed or session.worn or session.in_transaction or len(self._idle) >= AT_ONCE:
+            session.close()
+        else:
+            self._idle.append(session)
+
+    def hold(self, limit: Limit, start: Callable[[Session], _T]) -> tuple[Session, _T]:
+        """A session on which `start` has succeeded. It is repeated if its session is lost."""
+        losses = 0
+        while True:
+            session = self.take(limit)
+            try:
+                return session, start(session)
+            except Lost as lost:
+                self.give_back(session)
+                losses += 1
+                if losses > _MOST_LOSSES or not limit.left:
+                    raise unavailable(self.server, lost) from None
+            except sqlite3.Error:
+                self.roll_back(session)
+                raise
+            except BaseException:
+                session.close()
+                raise
+
+    def use(self, limit: Limit, work: Callable[[Session], _T]) -> _T:
+        session, result = self.hold(limit, work)
+        self.give_back(session)
+        return result
+
+    def roll_back(self, session: Session) -> None:
+        """And give it back. If that fails it is closed, which rolls back as well."""
+        try:
+            if session.in_transaction and not (session.closed or session.worn):
+                with suppress(Lost, sqlite3.Error):
+                    session.run("ROLLBACK")
+        finally:
+            self.give_back(session)
+
+    def close(self) -> None:
+        self.closed = True
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+
+class Seats:
+    """Bounds how many sessions one kind of request takes. First come, first served."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._reset()
+
+    def take(self, limit: Limit) -> None:
+        if self._process != os.getpid():
+            self._reset()
+        with self._changed:
+            self._line.append(limit)
+            try:
+                while limit not in self._line[:AT_ONCE]:
+                    if not limit.left:
+                        raise Busy(
+                            f"database is locked: {AT_ONCE} other requests of this connection"
+                            f" were still running; nothing was applied to {self._server}",
+                            self._server,
+                        )
+                    self._changed.wait(min(2 * _SLICE, limit.left))
+            except BaseException:
+                self.leave(limit)
+                raise
+
+    def leave(self, limit: Limit) -> None:
+        with self._changed, suppress(ValueError):
+            self._line.remove(limit)
+            self._changed.notify_all()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._changed = threading.Condition()
+        self._line: list[Limit] = []

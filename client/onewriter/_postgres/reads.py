@@ -1,0 +1,147 @@
+"""`query` and `read`, on sessions that the server keeps from writing."""
+
+import itertools
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from onewriter import _readers
+from onewriter._postgres import values
+from onewriter._postgres.dialect import POSTGRES, QUERIES, parse
+from onewriter._postgres.errors import Lost, state_of, unavailable
+from onewriter._postgres.pool import Pool, Seats
+from onewriter._postgres.session import Limit, Session
+from onewriter._postgres.steps import names_of, rendered
+from onewriter._statements import Parameters, Result
+
+_T = TypeVar("_T")
+
+_STREAMED_ROWS = 256
+_READ_ONLY = "25006"
+# An error would doom the snapshot, so there is always a savepoint to go back to.
+_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT 1; SAVEPOINT onewriter"
+
+
+class Readers(_readers.Readers):
+    def __init__(self, pool: Pool, timeout: float) -> None:
+        super().__init__(pool.server, timeout)
+        self.pool, self.timeout = pool, timeout
+        self.seats = Seats(pool.server)
+
+    def view(self) -> "View":
+        return View(self)
+
+    def close(self) -> None:
+        super().close()
+        self.pool.close()
+
+
+class View(_readers.View):
+    def __init__(self, readers: Readers) -> None:
+        super().__init__(readers)
+        self._pool, self._seats, self._timeout = readers.pool, readers.seats, readers.timeout
+        self._session: Session | None = None
+        self._limit = Limit(0)
+        self._cursors = itertools.count()
+        self._turn = threading.RLock()
+
+    def __enter__(self) -> "View":
+        if self._session is not None:
+            raise sqlite3.ProgrammingError("this view is open already")
+        self._session, _ = self._pool.hold(self._new_limit(), lambda each: each.run(_SNAPSHOT))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._turn:
+            session, self._session = self._session, None
+            if session is not None:
+                session.limit = self._new_limit()
+                self._pool.roll_back(session)
+
+    def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
+        text, row = _checked(sql, parameters)
+        return self._ask(lambda session: _read(session, text, row)).rows
+
+    def stream(self, sql: str, parameters: Parameters = ()) -> Iterator[sqlite3.Row]:
+        return self._stream(sql, parameters)[1]
+
+    def _once(self, sql: str, parameters: Parameters) -> list[sqlite3.Row]:
+        text, row = _checked(sql, parameters)
+        limit = self._new_limit()
+        try:
+            self._seats.take(limit)
+            return self._pool.use(limit, lambda session: _read(session, text, row)).rows
+        finally:
+            self._seats.leave(limit)
+
+    def _interrupt(self) -> None:
+        self._limit.cancel()
+
+    def _table(self, sql: str) -> tuple[list[str], Iterator[sqlite3.Row]]:
+        return self._stream(sql, ())
+
+    def _stream(self, sql: str, parameters: Parameters) -> tuple[list[str], Iterator[sqlite3.Row]]:
+        text, row = _checked(sql, parameters)
+        if parse(sql).verb not in QUERIES:  # SHOW and EXPLAIN can have no cursor
+            whole = self._ask(lambda session: _read(session, text, row))
+            return list(whole.columns), iter(whole.rows)
+        cursor = f"onewriter_{next(self._cursors)}"
+
+        def declare(session: Session) -> None:
+            _read(session, f"DECLARE {cursor} NO SCROLL CURSOR FOR {text}", row)
+            session.run("RELEASE onewriter; SAVEPOINT onewriter")
+
+        def fetch() -> Result:
+            return self._ask(lambda each: _read(each, f"FETCH {_STREAMED_ROWS} FROM {cursor}", []))
+
+        def rows(chunk: Result) -> Iterator[sqlite3.Row]:
+            while chunk.rowcount:
+                yield from chunk.rows
+                chunk = fetch()
+            self._ask(lambda session: session.run(f"CLOSE {cursor}"))
+
+        self._ask(declare)
+        first = fetch()
+        return list(first.columns), rows(first)
+
+    def _ask(self, work: Callable[[Session], _T]) -> _T:
+        with self._turn:
+            session = self._session
+            if session is None or session.inherited:
+                raise _readers.not_open()
+            session.limit = self._new_limit()
+            try:
+                return work(session)
+            except Lost as lost:
+                raise unavailable(session.server, f"the snapshot was lost ({lost})") from None
+            except BaseException:
+                session.limit = self._new_limit()
+                with suppress(Lost, sqlite3.Error):
+                    session.run("ROLLBACK TO onewriter")
+                raise
+
+    def _new_limit(self) -> Limit:
+        self._limit = Limit(self._timeout)
+        return self._limit
+
+
+def _checked(sql: str, parameters: Parameters) -> tuple[str, list[Any]]:
+    POSTGRES.require_read(sql)
+    parsed = parse(sql)
+    return rendered(parsed), values.typed(values.bind(parsed.slots, parameters))
+
+
+def _read(session: Session, text: str, row: list[Any]) -> Result:
+    session.worn |= "set_config" in text.lower()
+    try:
+        cursor = session.send(text, row)
+    except sqlite3.Error as error:
+        if state_of(error) != _READ_ONLY:
+            raise
+        refusal = sqlite3.ProgrammingError(f"query() only reads ({error}); use execute()")
+        vars(refusal)["sqlstate"] = _READ_ONLY
+        raise refusal from None
+    rows = cursor.fetchall() if cursor.description is not None else []
+    return Result(len(rows), None, names_of(cursor), rows)

@@ -1,0 +1,160 @@
+"""One connection to the server, on which no wait outlasts its deadline."""
+
+import math
+import os
+import weakref
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from onewriter import _system, _wire
+from onewriter._postgres import values
+from onewriter._postgres.address import Address
+from onewriter._postgres.errors import Lost, state_of, translate
+
+_T = TypeVar("_T")
+
+Rows = list[tuple[Any, ...]]
+
+_CANCEL_EVERY = 0.1
+_LONGEST_CONNECT = 10
+_ADAPTERS = values.adapters()
+
+# Writes say READ WRITE, so that the server itself keeps `query` from changing anything.
+_SET_UP = """
+SET default_transaction_read_only = on; SET standard_conforming_strings = on;
+SET extra_float_digits = 3;
+SELECT set_config('synchronous_commit', 'on', false)
+ WHERE current_setting('synchronous_commit') = 'off'
+"""
+# Ends a dead client's statement. Servers before 14, and those on Windows, refuse it.
+_NOTICE_DEATH = "SET client_connection_check_interval = 1000"
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Limit:
+    """When a request's time is up. Another thread can end it early."""
+
+    __slots__ = ("cancelled", "deadline")
+
+    def __init__(self, timeout: float) -> None:
+        self.deadline = monotonic() + timeout
+        self.cancelled = False
+
+    @property
+    def left(self) -> float:
+        return 0.0 if self.cancelled else max(0.0, self.deadline - monotonic())
+
+    def cancel(self) -> None:
+        self.deadline, self.cancelled = min(self.deadline, monotonic()), True
+
+
+class Session(psycopg.Connection[tuple[Any, ...]]):
+    """For one thread at a time. Past its `limit` a statement is cancelled, and then given up."""
+
+    server = ""
+    limit = Limit(0)
+    cancellable = True
+    worn = False  # it has state that the next request mustn't see
+    inherited = False
+    prepared = False
+
+    @classmethod
+    def open(cls, address: Address, limit: Limit) -> "Session":
+        """Raises `Lost`."""
+        patience = str(min(math.ceil(limit.left) + 1, _LONGEST_CONNECT))
+        settings: dict[str, Any] = {"connect_timeout": patience, **address.settings()}
+        session, problem = None, ""
+        try:
+            session = cls.connect(
+                autocommit=True,
+                prepare_threshold=None,  # another client's ALTER TABLE would break the statement
+                context=_ADAPTERS,
+                cursor_factory=psycopg.RawCursor,
+                **settings,
+            )
+        except (psycopg.Error, UnicodeError) as error:
+            problem = " ".join(str(error).split())
+        if session is None:
+            raise Lost(problem)  # outside the handler: psycopg's error holds the password
+        session.server, session.limit = str(address), limit
+        _sessions.add(session)
+        session.run(_SET_UP)
+        with suppress(psycopg.Error):
+            session.execute(_NOTICE_DEATH)
+        return session
+
+    @property
+    def in_transaction(self) -> bool:
+        return self.pgconn.transaction_status != TransactionStatus.IDLE
+
+    def run(self, sql: str, parameters: Sequence[Any] | None = None) -> Rows:
+        """The rows of the last statement. Raises `Lost` or an `sqlite3.Error`."""
+        cursor = self.send(sql, parameters)
+        while cursor.nextset():
+            pass
+        return cursor.fetchall() if cursor.description is not None else []
+
+    def send(self, sql: str, parameters: Sequence[Any] | None = None) -> "psycopg.Cursor[Any]":
+        try:
+            return self.cursor().execute(sql, parameters)
+        except psycopg.Error as error:
+            failure = self.failure(error)
+        raise failure
+
+    def failure(self, error: psycopg.Error) -> Exception:
+        """To raise outside the handler, since psycopg's error may hold the password."""
+        state = state_of(error)
+        broken = isinstance(error, psycopg.OperationalError) and not state
+        if self.closed or broken or state[:3] in ("080", "57P"):
+            self.close()
+            return Lost(error.diag.message_primary or " ".join(str(error).split()))
+        return translate(error, self.server)
+
+    def wait(self, gen: Generator[Any, Any, _T], *arguments: Any, **keywords: Any) -> _T:
+        return super().wait(self._bounded(gen), *arguments, **keywords)
+
+    def close(self) -> None:
+        if not self.inherited:
+            super().close()
+
+    def __del__(self, *arguments: Any) -> None:
+        """libpq's own object hangs up, in the process that made it."""
+
+    def _bounded(self, steps: Generator[Any, Any, _T]) -> Generator[Any, Any, _T]:
+        """psycopg resumes this ten times a second while nothing comes."""
+        cancel_at = 0.0
+        try:
+            wanted = next(steps)
+            while True:
+                ready = yield wanted
+                now, deadline = monotonic(), self.limit.deadline
+                if not ready and now >= deadline + _wire.GRACE:
+                    self.close()
+                    raise psycopg.OperationalError("the server does not answer")
+                if now >= max(deadline, cancel_at) and self.cancellable:
+                    self.worn, cancel_at = True, now + _CANCEL_EVERY
+                    with suppress(psycopg.Error):
+                        self.cancel_safe(timeout=_wire.GRACE)
+                wanted = steps.send(ready)
+        except StopIteration as stop:
+            result: _T = stop.value
+            return result
+
+
+def _after_fork() -> None:
+    """A child that kept the socket open would hide its parent's death, and so keep its locks."""
+    with open(os.devnull, "rb") as nothing:
+        for session in list(_sessions):
+            if not session.closed:
+                os.dup2(nothing.fileno(), session.pgconn.socket, inheritable=False)
+            session.inherited = session.worn = True
+    _sessions.clear()
+
+
+_system.at_fork(after_in_child=_after_fork)

@@ -1,0 +1,148 @@
+"""Runs a request's statements in an open transaction, and gives results as a broker would."""
+
+import sqlite3
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+
+from onewriter import _wire
+from onewriter._errors import Conflict, LimitExceeded
+from onewriter._postgres import locks, values
+from onewriter._postgres.dialect import CONTROL, DML, Parsed, parse
+from onewriter._postgres.inserts import RowKey, literal
+from onewriter._postgres.lexing import spliced
+from onewriter._postgres.session import Rows, Session
+from onewriter._statements import LONGEST_CACHED
+
+Outcome = tuple[int, int | None, tuple[str, ...], Rows]
+"""A statement's row count, last key, columns and rows."""
+
+_ROWS_AT_ONCE = 1000
+
+# SQLite numbers a row after the highest key, also if that one was given. `nextval` can't move a
+# sequence back under a writer that runs beside this one, so `setval` is only for a leap.
+_CATCH_UP = f"""
+SELECT CASE WHEN gap <= 0 THEN 0
+            WHEN gap <= 1000 THEN (SELECT max(n) FROM (SELECT nextval(s) AS n
+                                     FROM generate_series(1, gap)) drawn)
+            ELSE (SELECT setval(s, greatest(top, pg_sequence_last_value(s)))
+                    FROM pg_advisory_xact_lock({locks.SEQUENCES})) END
+  FROM (SELECT $1::regclass AS s, $2::bigint AS top) given,
+       LATERAL (SELECT top - coalesce(pg_sequence_last_value(s), 0) AS gap OFFSET 0) distance
+ WHERE has_sequence_privilege(s, 'UPDATE') AND has_sequence_privilege(s, 'SELECT, USAGE')
+"""
+
+
+class Steps:
+    """For one transaction."""
+
+    def __init__(self, session: Session) -> None:
+        self.renames = False  # a table may have gone by a name that can no longer be learnt
+        self._session = session
+        self._keys: dict[str, RowKey | None] = {}
+
+    def run(self, steps: Sequence[_wire.Step], script: bool = False) -> tuple[Outcome, ...]:
+        """A script gives its tables, and then one outcome with the sum of its changes."""
+        outcomes, changed, last = [], 0, None
+        for number, (sql, rows, expect) in enumerate(steps, 1):
+            parsed = parse(sql)
+            outcome = self._run(parsed, rows)
+            if expect is not None and outcome[0] != expect:
+                raise Conflict(
+                    f"statement {number} expected {expect} rows and met {outcome[0]};"
+                    f" nothing was applied to {self._session.server}",
+                    self._session.server,
+                )
+            if not script or outcome[2]:
+                outcomes.append(outcome)
+            changed += outcome[0] * (parsed.verb in DML)
+            last = last if outcome[1] is None else outcome[1]
+        return (*outcomes, (changed, last, (), [])) if script else tuple(outcomes)
+
+    def forget(self) -> None:
+        """The schema may have changed."""
+        self._keys.clear()
+
+    def _run(self, parsed: Parsed, rows: Sequence[tuple[Any, ...]]) -> Outcome:
+        session, insert = self._session, parsed.insert
+        _require_allowed(parsed)
+        if len(parsed.slots) != len(rows[0] if rows else parsed.slots):
+            raise sqlite3.ProgrammingError("a script takes no parameters; use batch()")
+        if parsed.verb not in DML and not parsed.only_reads:
+            self.forget()
+            self.renames |= parsed.verb in ("ALTER", "DROP", "DO", "CALL")
+        session.worn |= parsed.lingers
+        key = self._key_of(insert.table) if insert else None
+        count, columns, found = self._execute(rendered(parsed, key), rows, parsed.verb in DML)
+        if not (insert and key and rows):
+            return count, None, columns, found
+        keys = [row[-1] for row in found if row[-1] is not None]
+        if keys and key.sequence and insert.position_of(key) is not None:
+            session.run(_CATCH_UP, values.typed((key.sequence, max(0, *keys))))
+        found = [row[:-1] for row in found] if insert.returns else []
+        return count, keys[-1] if keys else None, columns[:-1], found
+
+    def _execute(
+        self, sql: str, rows: Sequence[tuple[Any, ...]], counts: bool
+    ) -> tuple[int, tuple[str, ...], Rows]:
+        count = 0
+        found: Rows = []
+        columns: tuple[str, ...] = ()
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            cursor = self._send(sql, rows[start : start + _ROWS_AT_ONCE])
+            columns = names_of(cursor)
+            while True:
+                count += max(cursor.rowcount, 0) if counts or columns else 0
+                found += cursor.fetchall() if columns else ()
+                if not cursor.nextset():
+                    break
+        return count, columns, found
+
+    def _send(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> "psycopg.Cursor[Any]":
+        session = self._session
+        if not session.limit.left:
+            problem = f"interrupted: a request to {session.server} ran past its timeout"
+            raise LimitExceeded(f"{problem}; nothing was applied", session.server)
+        if len(rows) == 1:
+            return session.send(sql, values.typed(rows[0]))
+        try:
+            cursor = session.cursor()
+            cursor.executemany(sql, map(values.typed, rows), returning=True)
+            return cursor
+        except psycopg.Error as error:
+            failure = session.failure(error)
+        raise failure
+
+    def _key_of(self, table: str) -> RowKey | None:
+        """Asked in each transaction, since any client may have changed the table."""
+        if table not in self._keys:
+            found = self._session.run(f"EXECUTE onewriter_key({literal(table)})")
+            self._keys[table] = RowKey(*found[0]) if found else None
+        return self._keys[table]
+
+
+def names_of(cursor: "psycopg.Cursor[Any]") -> tuple[str, ...]:
+    return tuple(column.name for column in cursor.description or ())
+
+
+def rendered(parsed: Parsed, key: RowKey | None = None) -> str:
+    return _rendered(parsed, key) if len(parsed.text) > LONGEST_CACHED else _cached(parsed, key)
+
+
+def _rendered(parsed: Parsed, key: RowKey | None) -> str:
+    more = parsed.insert.edits(key) if parsed.insert and key else ()
+    return spliced(parsed.text, (*parsed.edits, *more))
+
+
+_cached = lru_cache(maxsize=512)(_rendered)
+
+
+def _require_allowed(parsed: Parsed) -> None:
+    if parsed.verb in CONTROL:
+        raise sqlite3.ProgrammingError(
+            "a request is a transaction already, and can't control it; use transaction()"
+        )
+    if parsed.verb == "COPY" and {"STDIN", "STDOUT"} & set(parsed.text.upper().split()):
+        raise sqlite3.NotSupportedError("COPY needs a stream; use executemany() or read()")

@@ -1,0 +1,175 @@
+"""Carries out a connection's calls on PostgreSQL, each on the thread that waits for it."""
+
+import atexit
+import itertools
+import os
+import sqlite3
+import sys
+import weakref
+from contextlib import suppress
+from time import sleep
+
+from onewriter import _wire
+from onewriter._errors import OutcomeUnknown, warn_unread
+from onewriter._operations import Results
+from onewriter._postgres.backlog import Backlog
+from onewriter._postgres.dialect import POSTGRES
+from onewriter._postgres.errors import rolled_back
+from onewriter._postgres.holding import Holding
+from onewriter._postgres.pool import Pool, Seats
+from onewriter._postgres.session import Limit
+from onewriter._postgres.writes import Writes
+from onewriter._session import Call
+from onewriter._writer import Writer
+
+_writers: "weakref.WeakSet[PostgresWriter]" = weakref.WeakSet()
+
+
+class PostgresWriter(Writer):
+    dialect = POSTGRES
+
+    def __init__(self, pool: Pool, timeout: float) -> None:
+        self._pool, self._timeout = pool, timeout
+        self._process = os.getpid()
+        self._numbers = itertools.count(1)
+        self._seats = Seats(pool.server)
+        self._writes = Writes(pool)
+        self._backlog = Backlog(self._writes)
+        self._running: dict[int, Limit] = {}
+        self._holdings: dict[int, tuple[Holding, Limit]] = {}  # and the limit that has its seat
+        self._abandoned: set[int] = set()  # holdings that a running call must end
+        _writers.add(self)
+
+    @property
+    def usable(self) -> bool:
+        return not self._pool.closed and self._process == os.getpid()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.warn_of_unread()
+
+    def submit(self, call: Call) -> None:
+        self._require_usable()
+        self._backlog.wait_until(lambda: not self._backlog.full)
+        call.number = next(self._numbers)
+        self._backlog.add(call, Limit(self._timeout), lambda: None)
+
+    def wait(self, call: Call) -> None:
+        if self._process != os.getpid() and not call.done:
+            raise OutcomeUnknown("only the process that submitted a write learns its result")
+        if not call.done:
+            self._backlog.wait_until(lambda: call.done)
+        self._backlog.unread.pop(call.number, None)
+
+    def abandon(self, *numbers: int) -> None:
+        for number in numbers if self._process == os.getpid() else ():
+            if limit := self._running.get(number):
+                limit.cancel()
+            if number in self._holdings:
+                self._abandoned.add(number)
+                self._end_if_abandoned(number)
+
+    def drain(self) -> None:
+        self._await_backlog()
+        running = set(self._running)
+        while not running.isdisjoint(self._running.copy()):
+            sleep(0.002)
+
+    def _await_backlog(self) -> None:
+        if last := self._backlog.last:
+            self._backlog.wait_until(lambda: last.done)
+
+    def close(self) -> sqlite3.Error | None:
+        self.abandon(*self._holdings)
+        return self._take_unread()
+
+    def warn_of_unread(self) -> None:
+        if error := self._take_unread():
+            warn_unread(error)
+
+    def _take_unread(self) -> sqlite3.Error | None:
+        unread, self._backlog.unread = self._backlog.unread, {}
+        return unread[min(unread)].error if unread and self._process == os.getpid() else None
+
+    def _complete(self, call: Call) -> None:
+        self._carry_out(call, self._accept(call))
+
+    def _accept(self, call: Call) -> Limit:
+        """From here on it can be abandoned."""
+        self._require_usable()
+        call.number = next(self._numbers)
+        limit = self._running[call.number] = Limit(self._timeout)
+        return limit
+
+    def _carry_out(self, call: Call, limit: Limit) -> None:
+        try:
+            call.results = self._within(call, limit) if call.transaction else self._new(call, limit)
+        except sqlite3.Error as error:
+            call.error = error
+        finally:
+            del self._running[call.number]
+            if limit.cancelled:
+                self.abandon(call.number)  # it may have begun a transaction meanwhile
+        call.done = True
+
+    def _new(self, call: Call, limit: Limit) -> Results:
+        self._await_backlog()
+        try:
+            self._seats.take(limit)
+            if call.op == _wire.WRITE:
+                return self._writes.run(call, limit)
+            session, known = self._pool.hold(
+                limit, lambda session: self._writes.begin(session, call.options, alone=True)
+            )
+            if known is not None:
+                self._pool.give_back(session)
+                return known
+            self._holdings[call.number] = Holding(self._pool, session, call), limit
+            return ()
+        finally:
+            if call.number not in self._holdings:
+                self._seats.leave(limit)
+
+    def _within(self, call: Call, limit: Limit) -> Results:
+        number = call.transaction
+        try:
+            if held := self._holdings.get(number):
+                with held[0].turn:
+                    if not held[0].ended and number not in self._abandoned:
+                        return held[0].run(call, limit)
+        except sqlite3.Error:
+            raise
+        except BaseException:
+            self._abandoned.add(number)
+            raise
+        finally:
+            self._end_if_abandoned(number)
+        if call.op == _wire.ROLLBACK:
+            return ()
+        raise rolled_back(self._pool.server, "it is no longer open")
+
+    def _end_if_abandoned(self, number: int) -> None:
+        """And let go of one that has ended. If a call is running in it, that call does this."""
+        with suppress(KeyError):
+            holding, seat = self._holdings[number]
+            if (holding.ended or number in self._abandoned) and holding.turn.acquire(False):
+                try:
+                    holding.end(at_once=True)
+                    self._seats.leave(seat)
+                    self._abandoned.discard(number)
+                    del self._holdings[number]
+                finally:
+                    holding.turn.release()
+
+    def _require_usable(self) -> None:
+        if self._process != os.getpid():
+            raise sqlite3.ProgrammingError("a transaction stays with the process that began it")
+        if self._pool.closed:
+            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Report failed writes while warnings still work. The couriers have ended by now."""
+    for writer in list(_writers):
+        writer.warn_of_unread()

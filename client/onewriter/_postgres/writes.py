@@ -1,0 +1,124 @@
+"""Writes that are whole when they start, and so can be run again until they commit."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+from onewriter import _wire
+from onewriter._errors import OutcomeUnknown
+from onewriter._operations import Results
+from onewriter._postgres import keys, locks
+from onewriter._postgres.committing import commit
+from onewriter._postgres.dialect import DML, SESSION_STATE, parse
+from onewriter._postgres.errors import Lost, state_of
+from onewriter._postgres.pool import Pool
+from onewriter._postgres.session import Limit, Session
+from onewriter._postgres.steps import Steps
+from onewriter._session import Call
+
+_T = TypeVar("_T")
+
+_TIDY_EVERY = 600.0
+_CONFLICTS = ("40001", "40P01")
+_DUPLICATES = ("23505", "23P01")  # a conflict can look like one, if a read chose the value
+_NO_TABLE, _NOT_IN_TRANSACTION = "42P01", "25001"
+
+
+class Writes:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._tidy_at = 0.0
+
+    def run(self, call: Call, limit: Limit) -> Results:
+        steps: Sequence[_wire.Step] = _wire.unpack(call.body)
+        key = call.options.get("key") if call.options else None
+        lone = parse(steps[0][0]) if len(steps) == 1 and key is None else None
+        if lone and lone.lingers and lone.verb in SESSION_STATE:
+            raise sqlite3.NotSupportedError(
+                f"{lone.verb} would last for this request only; put it in a script or a"
+                " transaction, or a setting in the DSN's `options`"
+            )
+
+        def attempt(session: Session, alone: bool) -> Results:
+            if (known := self.begin(session, call.options, alone=alone)) is not None:
+                return known
+            work = Steps(session)
+            results = work.run(steps, bool(call.flags & _wire.SCRIPT))
+            if key is not None:
+                keys.store(session, key, _wire.pack((_wire.OK, results)))
+            commit(self._pool, session, renames=work.renames)
+            return results
+
+        try:
+            return self._until_serial(limit, attempt, any(parse(s[0]).selects for s in steps))
+        except sqlite3.Error as error:
+            if not (lone and state_of(error) == _NOT_IN_TRANSACTION):
+                raise
+        return self._pool.use(limit, lambda session: _unwrapped(session, steps))
+
+    def run_together(self, calls: Sequence[Call], limit: Limit) -> list[Results]:
+        """Calls that `can_share`, in one commit. If one fails, none is applied."""
+
+        def attempt(session: Session, alone: bool) -> list[Results]:
+            locks.begin(session, alone=alone)
+            session.run("SET CONSTRAINTS ALL IMMEDIATE")  # a later call mustn't mend an earlier one
+            work = Steps(session)
+            results: list[Results] = [work.run(_wire.unpack(call.body)) for call in calls]
+            commit(self._pool, session)
+            return results
+
+        return self._until_serial(limit, attempt, False)
+
+    def begin(
+        self, session: Session, options: dict[str, Any] | None, *, alone: bool
+    ) -> Results | None:
+        """Opens a transaction, unless its key is known: then this gives that key's results."""
+        if not options or "key" not in options:
+            locks.begin(session, alone=alone)
+            return None
+        if tidied := monotonic() >= self._tidy_at:
+            keys.tidy(session)
+            self._tidy_at = monotonic() + _TIDY_EVERY
+        locks.begin(session, alone=alone)
+        try:
+            if (known := keys.claim(session, options)) is not None:
+                session.run("ROLLBACK")
+            return known
+        except sqlite3.Error as error:
+            if tidied or state_of(error) != _NO_TABLE:
+                raise
+        session.run("ROLLBACK")
+        self._tidy_at = 0.0
+        return self.begin(session, options, alone=alone)
+
+    def _until_serial(
+        self, limit: Limit, attempt: Callable[[Session, bool], _T], reads: bool
+    ) -> _T:
+        try:
+            return self._pool.use(limit, lambda session: attempt(session, False))
+        except sqlite3.Error as error:
+            if state_of(error) not in _CONFLICTS + _DUPLICATES * reads:
+                raise
+        while True:  # alone, it can conflict only with another program's transaction
+            try:
+                return self._pool.use(limit, lambda session: attempt(session, True))
+            except sqlite3.Error as error:
+                if state_of(error) not in _CONFLICTS or not limit.left:
+                    raise
+
+
+def can_share(call: Call) -> bool:
+    parsed = parse(_wire.unpack(call.body)[0][0])
+    return not call.options and parsed.verb in DML and not parsed.lingers
+
+
+def _unwrapped(session: Session, steps: Sequence[_wire.Step]) -> Results:
+    """VACUUM and CREATE INDEX CONCURRENTLY, for two, can't run in a transaction."""
+    session.worn = True
+    session.run("SET default_transaction_read_only = off")
+    try:
+        return Steps(session).run(steps)
+    except Lost as lost:
+        problem = f"the connection to {session.server} was lost during a statement that commits"
+        raise OutcomeUnknown(f"{problem} by itself ({lost})", session.server) from None

@@ -12,6 +12,7 @@ from importlib.metadata import entry_points
 
 import click
 
+from onewriter import _dsn
 from onewriter._version import __version__
 from onewriter_broker.printable import printable
 
@@ -27,6 +28,7 @@ _COMMANDS = (
     "snapshot",
     "restore",
     "mirror",
+    "migrate",
 )
 _PLUGINS = "onewriter.commands"
 
@@ -83,5 +85,7 @@ def main() -> None:
 
 
 def _complain(message: str, status: int) -> int:
+    if any(_dsn.redacted(argument) != argument for argument in sys.argv[1:]):
+        message = _dsn.redacted(message)
     click.echo(f"onewriter: {printable(message)}", err=True)
     return status

@@ -24,6 +24,11 @@ class Display:
     def say(self, message: str) -> None:
         click.echo(f"onewriter: {printable(message)}", err=True)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For printing to standard output."""
+        yield
+
 
 class _Bars(Display):
     draws = True
@@ -63,6 +68,12 @@ class _Bars(Display):
 
     def say(self, message: str) -> None:
         self.bars.console.out(f"onewriter: {printable(message)}", highlight=False)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.bars.stop()
+        yield
+        self.bars.start()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 import click
 
 import onewriter
-from onewriter import _sql
+from onewriter_broker.cli.connecting import connection_to, require_file
+from onewriter_broker.cli.output import echo
 from onewriter_broker.cli.text_input import encoding_of
 from onewriter_broker.printable import printable
 
@@ -28,6 +28,7 @@ def sql(db: str, text: str | None, as_json: bool, timeout: float) -> None:
     """Run SQL, from the argument or standard input, as one transaction.
 
     Writes go through the broker, which is started if need be. SQL that only reads needs none.
+    DB may also be a PostgreSQL DSN.
 
     \b
     Examples:
@@ -35,27 +36,23 @@ def sql(db: str, text: str | None, as_json: bool, timeout: float) -> None:
       sqlite3 old.db .dump | onewriter sql new.db
     """
     script = _read_input() if text in (None, "-") else _checked(text or "")
-    statements = list(_sql.split(script))
-    if not statements:
-        raise click.ClickException("there is no SQL to run")
-    for statement in statements:
-        if _sql.verb(statement) == ".":
+    show = _print_json if as_json else _print_tables
+    with connection_to(db, timeout) as connection:
+        dialect = connection._dialect
+        statements = list(dialect.split(script))
+        if not statements:
+            raise click.ClickException("there is no SQL to run")
+        if any(next(dialect.tokens(statement)) == "." for statement in statements):
             raise click.ClickException(
                 "the sqlite3 shell's dot commands aren't SQL; leave them out"
             )
-    try:
-        connection = onewriter.connect(db, timeout=timeout)
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-    show = _print_json if as_json else _print_tables
-    with connection:
-        if all(map(_sql.only_reads, statements)):
-            os.stat(db)  # the library reads a missing file as empty; here it may be a typing error
-            with connection.read() as view:
-                show((view._table(statement) for statement in statements), None)
-        else:
+        if not all(map(dialect.only_reads, statements)):
             results, summary = connection._script(script)
             show([(result.columns, result.rows) for result in results], summary)
+            return
+        require_file(db)
+        with connection.read() as view:
+            show((view._table(statement) for statement in statements), None)
 
 
 def _read_input() -> str:
@@ -110,6 +107,8 @@ def _distinct(columns: Sequence[str]) -> Iterator[str]:
 
 
 def _json(value: Any) -> str:
+    if isinstance(value, float) and math.isnan(value):
+        return "null"
     if isinstance(value, float) and math.isinf(value):
         return "9e999" if value > 0 else "-9e999"  # as SQLite's own JSON has it
     return json.dumps({"hex": value.hex()} if isinstance(value, bytes) else value)
@@ -130,18 +129,13 @@ def _print_tables(tables: Iterable[Table], summary: onewriter.Result | None) -> 
             )
             for line in lines
         )
-        _echo(gap + "\n".join(line.rstrip() for line in padded))
+        echo(gap + "\n".join(line.rstrip() for line in padded))
         gap = "\n"
     if summary and (summary.rowcount or not gap):
-        _echo(f"{gap}{summary.rowcount} row{'' if summary.rowcount == 1 else 's'} changed")
+        echo(f"{gap}{summary.rowcount} row{'' if summary.rowcount == 1 else 's'} changed")
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, bytes):
         return f"x'{value.hex()}'"
     return "NULL" if value is None else printable(str(value))
-
-
-def _echo(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -5,8 +5,9 @@ import os
 
 import click
 
-import onewriter
+from onewriter import _dsn
 from onewriter_broker import settings
+from onewriter_broker.cli.connecting import connection_to, require_file
 from onewriter_broker.printable import printable
 
 
@@ -27,10 +28,10 @@ def watch(db: str, tables: tuple[str, ...], as_json: bool, timeout: float | None
     Example:
       onewriter watch board.db tasks
     """
-    os.stat(db)
-    with onewriter.connect(os.path.abspath(db)) as connection:
+    require_file(db)
+    with connection_to(db if _dsn.is_dsn(db) else os.path.abspath(db)) as connection:
         changes = connection.watch(*tables, timeout=timeout)
-        click.echo(f"watching {printable(db)}", err=True)
+        click.echo(f"watching {printable(connection._path if _dsn.is_dsn(db) else db)}", err=True)
         for change in changes:
             names = sorted(change.tables)
             if as_json:

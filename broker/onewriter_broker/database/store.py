@@ -16,6 +16,7 @@ from onewriter_broker import filesystems
 from onewriter_broker.core.jobs import Client, Job
 from onewriter_broker.core.receipts import Entry
 from onewriter_broker.core.store import CommitFailed, Interruption, Ran, Wait
+from onewriter_broker.database import freezing
 from onewriter_broker.database.changes import Changes
 from onewriter_broker.database.connection import BUSY_TIMEOUT_MS
 from onewriter_broker.database.errors import code_of, suggests_damage, translate
@@ -48,7 +49,7 @@ class Database:
     ) -> None:
         self.ledger = b""
         self.crashed = False
-        self._wants_headroom = False
+        self._wants_headroom = self._frozen = False
         self._path = path
         self._settings = settings
         self._clock = clock
@@ -102,7 +103,7 @@ class Database:
             keeper.after_error(error)
             keeper.health.require_sound()
             raise translate(error, self._path) from None
-        self._opened = opened
+        self._opened, self._frozen = opened, freezing.is_frozen(self._path)
         self.ledger = opened.ledger.name if opened.ledger else b""
         # A foreign commit between a rollback and its replay would fail an innocent transaction.
         foreign = self._clock() - keeper.foreign_at < _UNSHARED_AFTER_FOREIGN
@@ -110,6 +111,9 @@ class Database:
         opened.file.db.set_busy_timeout(BUSY_TIMEOUT_MS)
 
     def run(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        if self._frozen and _starts_writing(job):
+            job.outcome, job.wrote = _wire.failure(freezing.refusal(self._path)), False
+            return Ran.DONE
         if job.options and (staged := _staged_snapshot(job)):
             return self._restore(job, staged, interruption) if first else Ran.NEEDS_ROOM
         if (opened := self._opened) is None:
@@ -291,6 +295,11 @@ class Database:
         holder = filesystems.lock_holder(self._path + "-shm", _WAL_WRITE_LOCK)
         holder = holder or filesystems.lock_holder(self._path, None) or "another program"
         return f"{holder} holds a lock on the file, outside the broker"
+
+
+def _starts_writing(job: Job) -> bool:
+    """What runs again was accepted before, and a checkpoint changes no data."""
+    return job.op <= _wire.BEGIN and not job.ran and not job.option("checkpoint")
 
 
 def _staged_snapshot(job: Job) -> bytes | None:

@@ -2,6 +2,8 @@
 
 Workers race for the tasks in one SQLite file, and every task goes to exactly one of them. Then a
 short benchmark compares onewriter with direct SQLite; any arguments are passed on to it.
+
+With a file's path or a PostgreSQL DSN as its one argument, it runs the same race there instead.
 """
 
 import multiprocessing
@@ -46,7 +48,7 @@ def claim(db: onewriter.Connection, worker: str) -> tuple[int, str] | None:
     return None
 
 
-def work(board: Path, worker: str) -> list[int]:
+def work(board: str, worker: str) -> list[int]:
     """Claim and finish tasks until all are taken, and return their ids."""
     claimed: list[int] = []
     with onewriter.connect(board) as db, db.watch("tasks") as changes:
@@ -62,7 +64,7 @@ def work(board: Path, worker: str) -> list[int]:
     return claimed
 
 
-def check(board: Path, claimed: dict[str, list[int]]) -> None:
+def check(board: str, claimed: dict[str, list[int]]) -> None:
     """What the workers were told must be what the file says, with every task in it once."""
     told = sorted((task, worker) for worker, tasks in claimed.items() for task in tasks)
     with onewriter.connect(board) as db:  # reads go straight to the file, and need no broker
@@ -96,20 +98,26 @@ def broker(directory: Path) -> Iterator[None]:
             process.communicate()
 
 
+def race(board: str) -> None:
+    with onewriter.connect(board) as db:
+        db.script(SCHEMA)
+        print(f"{WORKERS} worker processes race for {TASKS} tasks.", flush=True)
+        with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
+            names = [f"worker-{n + 1}" for n in range(WORKERS)]
+            running = {name: pool.submit(work, board, name) for name in names}
+            post_tasks(db)
+            claimed = {name: future.result() for name, future in running.items()}
+    for name, tasks in claimed.items():
+        print(f"  {name} claimed {len(tasks)}")
+    check(board, claimed)
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory(prefix="task-board-") as directory:
-        board = Path(directory) / "board.db"
-        with broker(board.parent), onewriter.connect(board) as db:
-            db.script(SCHEMA)
-            print(f"{WORKERS} worker processes race for {TASKS} tasks.", flush=True)
-            with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
-                names = [f"worker-{n + 1}" for n in range(WORKERS)]
-                running = {name: pool.submit(work, board, name) for name in names}
-                post_tasks(db)
-                claimed = {name: future.result() for name, future in running.items()}
-        for name, tasks in claimed.items():
-            print(f"  {name} claimed {len(tasks)}")
-        check(board, claimed)
+    if len(sys.argv) == 2 and not sys.argv[1].startswith("-"):
+        race(sys.argv[1])
+        return
+    with tempfile.TemporaryDirectory(prefix="task-board-") as directory, broker(Path(directory)):
+        race(str(Path(directory, "board.db")))
 
     print(
         "\nMany processes inserting rows, first directly and then through a broker:\n", flush=True

@@ -76,6 +76,11 @@ def _known_workloads(
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Measure the disk under this directory. By default, a temporary one that is on a disk.",
 )
+@click.option(
+    "--postgres",
+    is_flag=True,
+    help="Add a private PostgreSQL server, through plain psycopg, to the inserts and the claims.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def bench(
     workloads: tuple[str, ...],
@@ -84,6 +89,7 @@ def bench(
     repeats: int,
     sync_delay: float,
     directory: Path | None,
+    postgres: bool,
     as_json: bool,
 ) -> None:
     """Compare onewriter with direct SQLite on this machine.
@@ -114,7 +120,8 @@ def bench(
         )
     try:
         with interrupts.unwinding():
-            results = run_suite(Plan(workloads, clients, seconds, repeats, sync_delay), directory)
+            plan = Plan(workloads, clients, seconds, repeats, sync_delay, postgres)
+            results = run_suite(plan, directory)
     except BenchError as error:
         raise click.ClickException(str(error)) from error
     if as_json:

@@ -32,10 +32,10 @@ def hold_contest(
     workload: Workload[Any], plan: Plan, parent: Path, progress: Progress
 ) -> list[Standing]:
     clients = workload.processes(plan.clients)
-    runs: dict[str, list[Figures]] = {contender.name: [] for contender in workload.contenders}
+    runs: dict[str, list[Figures]] = {contender.name: [] for contender in workload.field(plan)}
     for repeat in range(plan.repeats):
         # The order alternates, so that a machine that drifts favours nobody.
-        for contender in workload.contenders[:: -1 if repeat % 2 else 1]:
+        for contender in workload.field(plan)[:: -1 if repeat % 2 else 1]:
             label = f"{workload.name}, {contender.name}"
             with progress.step(label), scratch_directory(parent) as directory:
                 job = Job(workload, contender, directory, clients, plan.seconds)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from onewriter_bench import postgres_server
 from onewriter_bench.disk import filesystem_of, sync_time_ms
 
 
@@ -20,11 +21,12 @@ class Machine:
     sqlite: str
     apsw: str
     onewriter: str
+    postgres: str | None
     # The broker honours these. Only their names, since a report gets passed around.
     variables: list[str]
 
 
-def describe_machine(directory: Path) -> Machine:
+def describe_machine(directory: Path, postgres: bool = False) -> Machine:
     return Machine(
         system=f"{platform.system()} {platform.machine()}",
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
@@ -34,5 +36,6 @@ def describe_machine(directory: Path) -> Machine:
         sqlite=sqlite3.sqlite_version,
         apsw=version("apsw"),
         onewriter=version("onewriter"),
+        postgres=postgres_server.release() if postgres else None,
         variables=sorted(name for name in os.environ if name.startswith("ONEWRITER_")),
     )

@@ -10,3 +10,4 @@ class Plan:
     seconds: float
     repeats: int
     sync_delay_ms: float
+    postgres: bool = False

@@ -51,6 +51,8 @@ def _heading(results: Results) -> str:
         f"{machine.cores or 'Unknown'} cores. A sync on {machine.filesystem or 'this disk'} takes "
         f"{machine.sync_ms:.2f} ms{delay}. {runs} of {plan.seconds:g} s each.",
     ]
+    if machine.postgres:
+        lines.append(f"PostgreSQL {machine.postgres}, through psycopg on a Unix socket.")
     if machine.variables:
         lines.append(f"Set in the environment: {printable(', '.join(machine.variables))}.")
     return "\n".join(lines)

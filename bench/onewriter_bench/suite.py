@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onewriter_bench import idle_broker
+from onewriter_bench import idle_broker, postgres_server
 from onewriter_bench.contest import Standing, hold_contest
 from onewriter_bench.disk import scratch_directory
+from onewriter_bench.failure import BenchError
 from onewriter_bench.idle_broker import IdleCost, measure_idle
 from onewriter_bench.local_reads import ReadRates, measure_reads
 from onewriter_bench.machine import Machine, describe_machine
@@ -31,18 +32,20 @@ class Results:
 
 
 def run_suite(plan: Plan, parent: Path) -> Results:
+    if plan.postgres and (obstacle := postgres_server.obstacle()):
+        raise BenchError(f"--postgres: {obstacle}")
     workloads = [workload for workload in WORKLOADS if workload.name in plan.workloads]
     reads = "reads" in plan.workloads
     watch = "watch" in plan.workloads
     idle = "idle" in plan.workloads and idle_broker.MEASURABLE
     steps = (
-        plan.repeats * sum(len(workload.contenders) for workload in workloads)
+        plan.repeats * sum(len(workload.field(plan)) for workload in workloads)
         + reads
         + watch
         + idle
     )
     with scratch_directory(parent) as directory:
-        results = Results(plan, describe_machine(directory))
+        results = Results(plan, describe_machine(directory, plan.postgres))
     with delayed_syncs(plan.sync_delay_ms), Progress(steps, plan.seconds + 1) as progress:
         for workload in workloads:
             results.writes += hold_contest(workload, plan, parent, progress)

@@ -38,6 +38,7 @@ def delayed_syncs(milliseconds: float) -> Iterator[None]:
     # Not among the data, whose path may hold a space or a colon; LD_PRELOAD splits on both.
     with scratch_directory(Path(tempfile.gettempdir())) as directory:
         library = _compile(directory, milliseconds)
+        directory.chmod(0o755)  # under root, PostgreSQL runs as another user
         os.environ["LD_PRELOAD"] = f"{before}:{library}" if before else str(library)
         try:
             _verify(directory, milliseconds)

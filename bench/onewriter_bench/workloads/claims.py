@@ -2,11 +2,17 @@
 
 The task with the lowest turn is next, and a claimed task goes to the back of the queue. So the
 queue never runs dry, and it has the same size for a fast contender as for a slow one.
+
+PostgreSQL gets its own best form: claims skip locked rows, so they run side by side.
 """
+
+from collections import Counter
+from collections.abc import Iterable
 
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders import SQL_CONTENDERS
 from onewriter_bench.contenders.interface import SqlSession
+from onewriter_bench.contenders.postgres import Postgres, PostgresSession
 from onewriter_bench.meter import Ack
 from onewriter_bench.workloads.interface import Part, Workload
 
@@ -16,11 +22,19 @@ _NEXT = "SELECT id, turn FROM tasks ORDER BY turn LIMIT 1"
 _TAKE = f"UPDATE tasks SET owner = ?, turn = turn + {_TASKS} WHERE id = "
 _RECORD = "INSERT INTO claims(client, sequence, task, turn) "
 _READ = "SELECT id, title, owner FROM tasks "
+_UNLOCKED = f"{_NEXT} FOR UPDATE SKIP LOCKED"
+_ALL_IN_ONE = f"""
+WITH found AS ({_UNLOCKED}),
+     taken AS ({_TAKE} (SELECT id FROM found) RETURNING id, title, owner),
+     recorded AS ({_RECORD} SELECT ?, ?, id, turn FROM found)
+SELECT owner, id, turn FROM taken JOIN found USING (id)
+"""
 
 
 class BatchClaims(Workload[SqlSession]):
     name = "claim-batch"
     contenders = SQL_CONTENDERS
+    servers = (Postgres(),)
 
     def prepare(self, session: SqlSession) -> None:
         schema = [
@@ -35,6 +49,13 @@ class BatchClaims(Workload[SqlSession]):
         session.batch([(add, (task, f"task {task}", task)) for task in range(_TASKS)])
 
     def part(self, session: SqlSession, client: int, clients: int) -> Part:
+        def in_one_statement(sequence: int) -> Ack:
+            owner, task, turn = session.query(_ALL_IN_ONE, (client, client, sequence))[0]
+            return owner, sequence, task, turn
+
+        if isinstance(session, PostgresSession):
+            return lambda meter: meter.repeat(in_one_statement)
+
         # A batch can't pass one statement's result to the next, so each finds the task itself.
         take = _TAKE + "(SELECT id FROM tasks ORDER BY turn LIMIT 1)"
         last = "ORDER BY turn DESC LIMIT 1"
@@ -52,9 +73,13 @@ class BatchClaims(Workload[SqlSession]):
     def check(self, session: SqlSession, acks: list[Ack]) -> None:
         claims = session.query("SELECT client, sequence, task, turn FROM claims ORDER BY turn")
         require_same("claims", acks, claims)
+        turns: Iterable[int] = range(len(acks))
+        if isinstance(session, PostgresSession):  # in order for each task, if not among them
+            counts = Counter(task for _, _, task, _ in claims)
+            turns = (task + _TASKS * lap for task, laps in counts.items() for lap in range(laps))
         require_same(
             "turns taken",
-            ((turn % _TASKS, turn) for turn in range(len(acks))),
+            ((turn % _TASKS, turn) for turn in turns),
             ((task, turn) for _, _, task, turn in claims),
         )
         tasks: dict[int, Ack] = {task: (task, None, task) for task in range(_TASKS)}
@@ -68,10 +93,11 @@ class InteractiveClaims(BatchClaims):
 
     def part(self, session: SqlSession, client: int, clients: int) -> Part:
         take, record, read = _TAKE + "?", _RECORD + "VALUES (?, ?, ?, ?)", _READ + "WHERE id = ?"
+        find = _UNLOCKED if isinstance(session, PostgresSession) else _NEXT
 
         def claim(sequence: int) -> Ack:
             with session.transaction() as tx:
-                task, turn = tx.query(_NEXT, ())[0]
+                task, turn = tx.query(find, ())[0]
                 tx.execute(take, (client, task))
                 tx.execute(record, (client, sequence, task, turn))
                 owner = tx.query(read, (task,))[0][2]

@@ -1,8 +1,11 @@
 """Inserts of one small row each: one at a time, pipelined, and from one client alone."""
 
+from collections.abc import Sequence
+
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders import SQL_CONTENDERS
 from onewriter_bench.contenders.interface import SqlSession
+from onewriter_bench.contenders.postgres import Postgres
 from onewriter_bench.meter import Ack, Pending
 from onewriter_bench.workloads.interface import Part, Workload
 
@@ -15,6 +18,7 @@ _BODY = '{"kind": "tool_call", "tool": "search", "status": "ok", "tokens": 1234}
 class Inserts(Workload[SqlSession]):
     name = "insert"
     contenders = SQL_CONTENDERS
+    servers: Sequence[Postgres] = (Postgres(),)
 
     def prepare(self, session: SqlSession) -> None:
         session.execute(
@@ -36,6 +40,7 @@ class Inserts(Workload[SqlSession]):
 
 class PipelinedInserts(Inserts):
     name = "pipelined"
+    servers = ()
 
     def part(self, session: SqlSession, client: int, clients: int) -> Part:
         submit = session.submit

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from onewriter_bench.contenders.interface import Contender
 from onewriter_bench.meter import Ack, Meter
+from onewriter_bench.plan import Plan
 
 Session = TypeVar("Session")
 
@@ -19,6 +20,11 @@ class Workload(ABC, Generic[Session]):
     name: str
     # The first is the baseline of the ratios.
     contenders: Sequence[Contender[Session]]
+    # Those that --postgres adds.
+    servers: Sequence[Contender[Session]] = ()
+
+    def field(self, plan: Plan) -> Sequence[Contender[Session]]:
+        return (*self.contenders, *(self.servers if plan.postgres else ()))
 
     def processes(self, clients: int) -> int:
         """How many client processes run when the user asks for `clients`."""

@@ -9,7 +9,7 @@ demo: $(VENV)/.product
 	$(BIN)/python examples/task_board.py
 
 test: $(VENV)/.tools
-	$(BIN)/python -m pytest -q -n 3
+	$(BIN)/python -m pytest -q -rs -n 3
 
 test-windows: $(VENV)/.product
 	VENV=$(VENV) tests/windows.sh -n 2 tests/client/test_{writes,transactions,reads,watch,aio}.py \

@@ -1,9 +1,11 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
+from onewriter_bench import postgres_server
 from tests import support
 
 
@@ -19,7 +21,7 @@ def private_environment():
         prefix="ow-", dir=None if support.WINDOWS else "/tmp"
     )  # short, as a socket's path must be
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("ONEWRITER_")]:
+        for name in [name for name in os.environ if name.startswith(("ONEWRITER_", "PG"))]:
             patch.delenv(name)
         patch.setenv("LOCALAPPDATA" if support.WINDOWS else "XDG_RUNTIME_DIR", runtime)
         yield
@@ -90,3 +92,29 @@ def db(path):
     with support.connect(path, autostart=False) as connection:
         connection.execute("CREATE TABLE t(id INTEGER PRIMARY KEY, v UNIQUE)")
         yield connection
+
+
+@pytest.fixture(scope="session")
+def open_directory():
+    """One that PostgreSQL's user can reach, when the tests run as root."""
+    if obstacle := postgres_server.obstacle():
+        support.lacking(obstacle)
+    with tempfile.TemporaryDirectory(prefix="ow-", dir="/tmp") as directory:
+        os.chmod(directory, 0o755)
+        yield Path(directory)
+
+
+@pytest.fixture(scope="session")
+def postgres(private_environment, open_directory):
+    """One server for all the tests that leave it running."""
+    with postgres_server.private_server(Path(tempfile.mkdtemp(dir=open_directory))) as server:
+        yield server
+
+
+@pytest.fixture
+def dsn(postgres):
+    """Of a new database."""
+    name = f"test_{os.urandom(6).hex()}"
+    support.rows(postgres.dsn(), f"CREATE DATABASE {name}")
+    yield postgres.dsn(name)
+    support.rows(postgres.dsn(), f"DROP DATABASE {name} WITH (FORCE)")

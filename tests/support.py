@@ -14,6 +14,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import pytest
+
 import onewriter
 from onewriter import _lockfile, _system
 
@@ -23,6 +25,12 @@ KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL
 PATIENCE = 60.0
 connect = onewriter.connect  # the client that the `db` fixture uses
 FOREVER = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
+
+
+def lacking(what):
+    """Skip for want of something that CI must have."""
+    assert not os.environ.get("CI"), what
+    pytest.skip(what)
 
 
 def eventually(condition, seconds=PATIENCE):
@@ -52,7 +60,13 @@ def python(code, *arguments, **options):
 
 
 def rows(path, query, parameters=()):
-    """What plain `sqlite3` reads, as tuples."""
+    """What plain `sqlite3` reads, as tuples; or for a DSN, plain psycopg."""
+    if str(path).startswith("postgresql://"):
+        import psycopg
+
+        with psycopg.connect(path, autocommit=True) as db:
+            cursor = db.execute(query, parameters or None)
+            return cursor.fetchall() if cursor.description else []
     with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, timeout=60)) as db:
         return db.execute(query, parameters).fetchall()
 

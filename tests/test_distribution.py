@@ -37,7 +37,8 @@ def tops(package):
 
 
 def test_imports_point_one_way():
-    assert tops("client") - sys.stdlib_module_names == {"onewriter", "msgpack", "zmq"}
+    extra = {"psycopg", "sqlglot"}
+    assert tops("client") - sys.stdlib_module_names == {"onewriter", "msgpack", "zmq", *extra}
     assert "onewriter_bench" not in tops("broker")
 
 

@@ -55,6 +55,17 @@ def test_every_workload_runs_on_both_contenders(tmp_path):
         assert results["idle"]["rss_mb"] > 1
 
 
+@linux_only
+@needs_compiler
+def test_postgresql_contends_and_gets_the_sync_delay_too(open_directory):
+    (directory := open_directory / "bench").mkdir()
+    flags = "-w", "insert,claim-batch,claim-interactive", "--postgres", "--sync-delay", "2"
+    done = run(None, directory, *flags, "--json")
+    assert done.returncode == 0, done.stderr
+    theirs = [row for row in json.loads(done.stdout)["writes"] if row["contender"] == "postgresql"]
+    assert [row["figures"]["waits"]["p50_ms"] >= 2 for row in theirs] == [True] * 3
+
+
 @pytest.mark.parametrize(
     ("contender", "complaint"),
     [

@@ -21,6 +21,11 @@ def test_the_demo_runs_and_ends_with_a_comparison():
     assert "writes/s" in comparison
 
 
+def test_the_same_race_runs_on_postgresql(dsn):
+    done = subprocess.run([sys.executable, DEMO, dsn], capture_output=True, text=True)
+    assert "each of the 400 tasks was claimed exactly once" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(
     ("second_worker", "complaint"),
     [([7], "Task 7 was claimed 2 times"), ([], "differs from what the workers were told")],

@@ -3,7 +3,7 @@ import pytest
 import onewriter
 from tests.client import awaited
 
-ON_BOTH = ("test_writes", "test_transactions", "test_reads", "test_watch")
+ON_BOTH = ("test_writes", "test_transactions", "test_reads", "test_watch", "test_contract")
 
 
 def pytest_generate_tests(metafunc):

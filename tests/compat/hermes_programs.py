@@ -49,6 +49,22 @@ def converse(name):
     sessions.close()
 
 
+def history(conversations, messages):
+    """That many in all, with a picture in every 50th conversation."""
+    sessions, conversations, messages = SessionDB(), int(conversations), int(messages)
+    for number in range(conversations):
+        sessions.create_session(name := f"s{number}", "cli", model="m")
+        count = messages // conversations + (number < messages % conversations)
+        said = [
+            {"role": ("user", "assistant")[turn % 2], "content": f"caf\xe9 {number}\t\\{turn}"}
+            for turn in range(count)
+        ]
+        if number % 50 == 0:
+            said[0]["content"] = [{"type": "text", "text": "a zebra here"}, PICTURE]
+        sessions.replace_messages(name, said)
+    sessions.close()
+
+
 def search(*to_delete):
     sessions = SessionDB()
     assert all(sessions.delete_session(name) for name in to_delete)

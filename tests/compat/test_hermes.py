@@ -8,7 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, column, eventually, kill_broker, owner, rows, status
+from tests.support import (
+    COMMAND,
+    cli,
+    column,
+    eventually,
+    kill_broker,
+    lacking,
+    owner,
+    rows,
+    status,
+)
 
 PYTHON = Path(os.environ.get("HERMES_PYTHON") or Path(sys.prefix, "hermes/bin/python"))
 PROGRAMS = Path(__file__).with_name("hermes_programs.py")
@@ -18,8 +28,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/hermes_vanishing_tasks.py"
 @pytest.fixture(autouse=True)
 def hermes(home, monkeypatch):
     if not PYTHON.exists():
-        assert not os.environ.get("CI"), "Hermes must be installed here"
-        pytest.skip("Hermes isn't installed; `make hermes` does that")
+        lacking("Hermes isn't installed; `make hermes` does that")
     monkeypatch.setenv("HERMES_HOME", str(home))
     monkeypatch.setenv("HOME", str(home.parent))
 
@@ -83,3 +92,18 @@ def test_a_home_that_plain_hermes_wrote_is_adopted_and_can_be_given_back(home):
 
 def test_no_task_vanishes(home):
     assert "10 are there" in output(*brokered(home, PYTHON, EXAMPLE, home))
+
+
+def test_a_long_history_moves_to_postgresql_with_its_nuls(home, dsn):
+    output(PYTHON, PROGRAMS, "history", "5213", "172847")
+    state = home / "state.db"
+    refused = cli("migrate", state, dsn, "--apply")
+    assert refused.returncode == 1
+    assert "messages.content: it holds text with a NUL in 105 rows (id 1, " in refused.stdout
+    done = cli("migrate", state, dsn, "--apply", "--nul-as", "U+2400")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "virtual table messages_fts_trigram" in done.stdout
+    assert rows(dsn, "SELECT count(*) FROM sessions") == [(5213,)]
+    query = "SELECT id, timestamp, content FROM messages ORDER BY id"
+    moved = [(*row[:2], row[2].replace("\u2400", "\0")) for row in rows(dsn, query)]
+    assert (len(moved), moved) == (172_847, rows(state, query))

@@ -1,0 +1,241 @@
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing, contextmanager
+from decimal import Decimal
+
+import pytest
+
+import onewriter
+from tests.support import COMMAND, cli, column, eventually, rows
+
+RELATIONS = "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace"
+LONG = "\xe9" * 40
+
+
+@pytest.fixture
+def make(home):
+    def make(script):
+        with closing(sqlite3.connect(home / "a.db")) as db:
+            db.executescript(script)
+        return home / "a.db"
+
+    return make
+
+
+def migrate(*arguments, status=0):
+    done = cli("migrate", *arguments)
+    assert (done.returncode, done.stderr.count("\n")) == (status, min(status, 1)), done.stderr
+    return done.stdout + done.stderr
+
+
+def test_the_schema_means_the_same_afterwards(make, dsn):
+    source = make("""
+        CREATE TABLE Teams(Id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE COLLATE NOCASE);
+        CREATE TABLE tasks(
+            id integer, team REFERENCES teams ON DELETE CASCADE DEFERRABLE INITIALLY DEFERRED,
+            state VARCHAR(3) NOT NULL DEFAULT "new" CHECK (state IN ('new', "done")), -- a, comment
+            open BOOLEAN DEFAULT TRUE, cost REAL DEFAULT -1, data BLOB DEFAULT x'00ff',
+            made DATETIME DEFAULT (datetime('now')), at INT DEFAULT (strftime('%s', 'now')),
+            PRIMARY KEY (id), CHECK (cost <> 13 /* ) */ AND state NOT LIKE 'X%'));
+        CREATE UNIQUE INDEX one_open ON tasks(team DESC, lower(state)) WHERE open;
+        CREATE VIEW top AS SELECT max(n) AS most FROM counts;
+        CREATE VIEW counts AS SELECT T.Name, count(*) AS n, CAST(sum(cost) AS INT) / 2 AS half
+            FROM Teams T JOIN tasks ON T.Id = team WHERE name LIKE 'RED' AND open = TRUE GROUP BY 1;
+        CREATE TABLE pairs(a TEXT, b INT, PRIMARY KEY (b, a)) WITHOUT ROWID;
+        CREATE TABLE _litestream_seq(id); CREATE TABLE _onewriter(id);
+        INSERT INTO teams VALUES (1, 'red'), (9, 'gone'); DELETE FROM teams WHERE id = 9;
+        INSERT INTO tasks(id, team, cost) VALUES (4, 1, 7.75), (2, NULL, 9e999);
+        INSERT INTO pairs VALUES ('a' || char(9, 10, 92, 13) || 'N', -9223372036854775808);
+    """)
+    plan = migrate(source, dsn)
+    assert "2  tasks" in plan
+    [dropped] = plan.split("Not carried over:\n")[1].split("\n\n")[0].splitlines()
+    assert "COLLATE NOCASE of Teams.name" in dropped
+    assert rows(dsn, RELATIONS) == []
+    migrate(source, dsn, "--apply")
+    assert not [name for name in column(dsn, RELATIONS) if name.startswith("_")]
+    with onewriter.connect(dsn) as db:
+        for table in "Teams", "tasks", "pairs", "counts", "top":
+            query = f"SELECT * FROM {table} ORDER BY 1"
+            assert repr([tuple(row) for row in db.query(query)]) == repr(rows(source, query))
+        assert db.execute("INSERT INTO Teams(name) VALUES ('blue')").lastrowid == 10
+        [new] = db.execute("INSERT INTO tasks(team) VALUES (10) RETURNING *").rows
+        assert new[:6] == (5, 10, "new", 1, -1.0, b"\0\xff")
+        assert (len(new["made"]), new["at"] > 10**9) == (19, True)
+        for wrong in (
+            "INSERT INTO teams(name) VALUES ('RED')",
+            "INSERT INTO tasks(team) VALUES (1)",
+            "INSERT INTO tasks(team) VALUES (77)",
+            "UPDATE tasks SET state = 'odd'",
+            "UPDATE tasks SET state = NULL",
+            "UPDATE tasks SET cost = 13",
+            "INSERT INTO pairs SELECT * FROM pairs",
+        ):
+            with pytest.raises(sqlite3.IntegrityError):
+                db.execute(wrong)
+        db.batch(["INSERT INTO tasks(team) VALUES (50)", "INSERT INTO teams VALUES (50, 'late')"])
+        db.execute("DELETE FROM teams")
+    assert column(dsn, "SELECT id FROM tasks") == [2]
+
+
+def test_untidy_values_are_named_and_stop_it_until_a_way_is_chosen(make, dsn):
+    source = make("""
+        CREATE TABLE t(id INTEGER PRIMARY KEY, mixed INT, nul TEXT, bad TEXT, number INT, bare);
+        INSERT INTO t VALUES (1, 1, 'a', 'a', 1, 2.0), (2, 'two', char(0) || 'b', 'b', 1.5, 1e300),
+            (3, 0.1, '#', CAST(x'ff00' AS TEXT), 9007199254740993, 3);
+    """)
+    said = migrate(source, dsn, "--apply", status=1)
+    for finding in (
+        "t.mixed: it mixes an integer in 1 row (id 1) and a real in 1 row (id 3) and text in 1 row",
+        "t.nul: it holds text with a NUL in 1 row (id 2)",
+        "t.bad: it holds text that isn't UTF-8 in 1 row (id 3)",
+        "t.number: it is numeric instead of bigint, as it holds a real in 1 row (id 2)",
+        "t.bare: it has no declared type",
+    ):
+        assert finding in said
+    ways = "--apply", "--as", "T.mixed=text", "--as", "t.bad=bytea", "--nul-as"
+    assert "# is in 1 row (id 3) already" in migrate(source, dsn, *ways, "#", status=1)
+    assert "no column t.x" in migrate(source, dsn, "--as", "t.x=text", status=1)
+    assert "bigint can't hold" in migrate(source, dsn, "--as", "t.number=bigint", status=1)
+    assert rows(dsn, RELATIONS) == []
+    migrate(source, dsn, *ways, "~")
+    assert rows(dsn, "SELECT mixed, nul, bad, number FROM t ORDER BY id") == [
+        ("1", "a", b"a", 1),
+        ("two", "~b", b"b", Decimal("1.5")),
+        ("0.1", "#", b"\xff\0", 9007199254740993),
+    ]
+    with onewriter.connect(dsn) as db:
+        assert (
+            repr([row[0] for row in db.query("SELECT bare FROM t ORDER BY id")])
+            == "[2.0, 1e+300, 3]"
+        )
+
+
+def test_untidy_names_and_constraints_are_reported_and_no_row_is_lost(make, dsn):
+    source = make(f"""
+        PRAGMA encoding = 'UTF-16'; PRAGMA ignore_check_constraints = ON;
+        CREATE TABLE "order"("user" TEXT PRIMARY KEY, xmin INT CHECK (xmin > 0), "a""%s;\x1b" INT);
+        CREATE TABLE {LONG}1(owner TEXT REFERENCES "order", lost INT REFERENCES nowhere);
+        CREATE TABLE {LONG}2(big TEXT, twice AS (1 + 1), odd DEFAULT (hex(randomblob(4))));
+        CREATE INDEX too_long ON {LONG}2(big); CREATE INDEX unwanted ON "order"(xmin);
+        CREATE TABLE words_content(v TEXT); CREATE TABLE pg_class(v INT);
+        CREATE VIRTUAL TABLE words USING fts5(v, content=words_content);
+        CREATE TRIGGER noted AFTER DELETE ON "order" BEGIN SELECT 1; END;
+        CREATE VIEW today AS SELECT date('now', '-1 day'); CREATE VIEW broken AS SELECT * FROM gone;
+        INSERT INTO "order" VALUES (NULL, 0, 1), ('ann', 1, 2); INSERT INTO pg_class VALUES (1);
+        INSERT INTO {LONG}1 VALUES ('ann', 1), ('bob', 1); INSERT INTO words_content VALUES ('w');
+        INSERT INTO {LONG}2(big) VALUES (hex(randomblob(9000)));
+    """)
+    said = migrate(source, dsn, "--apply", "--skip", "unwanted")
+    assert "\x1b" not in said
+    for finding in (
+        'table order: it is a keyword; write "order"',
+        "order.xmin: it is named xmin_",
+        f"table {LONG}1: its name is cut to 63 bytes",
+        f"table {LONG}2: it is named",
+        "order.user: it is NULL in 1 row (rowid 1)",
+        "CHECK (xmin > 0) of order: it is false for 1 row (rowid 1)",
+        f"{LONG}1.owner: there is no parent in order for 1 row (rowid 2)",
+        "the foreign key (lost) to nowhere",
+        f"the formula of {LONG}2.twice",
+        f"the default of {LONG}2.odd",
+        "index too_long: PostgreSQL refuses it",
+        "index unwanted: you chose",
+        "trigger noted",
+        "virtual table words",
+        "shadow table words_data",
+        "view today",
+        "view broken",
+        "Migrated 7 rows",
+    ):
+        assert finding in said
+    assert column(dsn, f"SELECT owner FROM {LONG}1") == ["ann", "bob"]
+    with onewriter.connect(dsn) as db, pytest.raises(sqlite3.IntegrityError):
+        db.execute(f"INSERT INTO {LONG}1 VALUES ('eve')")
+
+
+def test_an_existing_table_is_never_overwritten(make, dsn):
+    rows(dsn, "CREATE TABLE t(v int); INSERT INTO t VALUES (7)")
+    said = migrate(make("CREATE TABLE a(v); CREATE TABLE t(v)"), dsn, "--apply", status=1)
+    assert "t: it exists in public" in said
+    assert (column(dsn, RELATIONS), column(dsn, "SELECT v FROM t")) == (["t"], [7])
+
+
+def on_each_new_index(dsn, action):
+    rows(
+        dsn,
+        f"""CREATE FUNCTION meddle() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF to_regclass('public.t') IS NOT NULL THEN {action}; END IF; END $$;
+        CREATE EVENT TRIGGER meddle ON ddl_command_end WHEN TAG IN ('CREATE INDEX')
+            EXECUTE FUNCTION meddle()""",
+    )
+
+
+INDEXED = "CREATE TABLE t(v INT); CREATE INDEX i ON t(v); INSERT INTO t VALUES (1), (2)"
+
+
+@pytest.mark.parametrize("fault", ["UPDATE t SET v = 3 WHERE v = 2", "DELETE FROM t WHERE v = 2"])
+def test_a_copy_that_differs_is_not_committed_and_the_source_thaws(make, dsn, fault):
+    on_each_new_index(dsn, fault)
+    source = make(INDEXED)
+    assert "t differs after the copy" in migrate(source, dsn, "--apply", "--freeze", status=1)
+    assert rows(dsn, RELATIONS) == []
+    assert cli("sql", source, "DELETE FROM t").returncode == 0
+
+
+@contextmanager
+def held_half_way(source, dsn, *flags):
+    import psycopg
+
+    on_each_new_index(dsn, "PERFORM pg_advisory_xact_lock(1)")
+    pipe = subprocess.PIPE
+    with psycopg.connect(dsn) as gate:
+        gate.execute("SELECT pg_advisory_xact_lock(1)")
+        command = [*COMMAND, "migrate", source, dsn, "--apply", *flags]
+        running = subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True)
+        waits = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'advisory'"
+        eventually(lambda: rows(dsn, f"{waits} AND datname = current_database()"))
+        yield running
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_the_target_as_it_was(make, dsn, how):
+    source = make(INDEXED)
+    with held_half_way(source, dsn) as running:
+        running.send_signal(how)
+        assert "Traceback" not in running.communicate()[1]
+    assert rows(dsn, RELATIONS) == []
+    migrate(source, dsn, "--apply")
+
+
+@pytest.mark.parametrize(("change", "warns"), [("v + 10", True), ("v", False)])
+def test_it_copies_one_snapshot_and_says_if_the_source_changed(make, dsn, change, warns):
+    with onewriter.connect(source := make("")) as db:
+        db.script(INDEXED)
+        with held_half_way(source, dsn) as running:
+            db.execute(f"UPDATE t SET v = {change}")
+        said = running.communicate()[1]
+    assert ("changed during the migration (t)" in said, running.returncode) == (warns, 0)
+    assert column(dsn, "SELECT v FROM t") == [1, 2]
+
+
+def test_a_frozen_source_refuses_writes_also_under_a_new_broker(make, dsn, home):
+    with onewriter.connect(source := make(INDEXED)) as db:
+        with held_half_way(source, dsn, "--freeze") as running:
+            with pytest.raises(sqlite3.OperationalError, match="frozen"):
+                db.execute("DELETE FROM t")
+        assert running.communicate()[1] == ""
+        cli("stop", home)
+        with pytest.raises(sqlite3.OperationalError, match="frozen"), db.transaction():
+            pass
+        assert len(db.query("SELECT * FROM t")) == 2
+        (home / "a.db-frozen").unlink()
+        assert db.execute("DELETE FROM t").rowcount == 2
+
+
+def test_bad_input_gets_one_line(dsn, home):
+    (home / "text.db").write_text("not a database, " * 100)
+    assert "No such file" in migrate(home / "missing.db", dsn, status=1)
+    assert "not a database" in migrate(home / "text.db", dsn, status=1)
+    assert "one character" in migrate(home / "text.db", dsn, "--nul-as", "ab", status=2)

@@ -11,14 +11,16 @@ from typing import Any
 import apsw
 import zmq
 
-from onewriter import _lockfile, _wire
+from onewriter import _lockfile, _system, _tcp, _wire
 from onewriter._errors import LimitExceeded, Unavailable, describe
 from onewriter._version import __version__
 from onewriter_broker.appending.store import Log
 from onewriter_broker.copying.names import SIDECARS
 from onewriter_broker.database.store import Database
 from onewriter_broker.ownership import Claims
-from onewriter_broker.port import Port, new_context
+from onewriter_broker.ports.interface import Port
+from onewriter_broker.ports.libzmq import ZmqPort
+from onewriter_broker.ports.unix import UnixPort
 from onewriter_broker.runtime import Runtime
 from onewriter_broker.settings import Settings
 from onewriter_broker.tenancy import Tenancy
@@ -50,7 +52,8 @@ class Server:
         if settings.metrics_port:
             self._serve_metrics(settings.metrics_port)
         self._claims = Claims(root, lock, automatic)
-        self._context = new_context(4 * MAX_OPEN_FILES)
+        self._tcp = settings.tcp or _system.WINDOWS
+        self._context = _tcp.new_context(4 * MAX_OPEN_FILES)
         self._listen()
 
     def call_soon(self, call: Callable[[], None]) -> None:
@@ -81,7 +84,9 @@ class Server:
         finally:
             self.leave(at_once=True)
             self._control.close()
-            self._context.term()  # waits for the workers' sockets, and for their last replies
+            for worker in self._workers.values():
+                worker.join()
+            self._context.term()  # waits for the last replies
             self._claims.keep_only(set())
             _log.log(logging.DEBUG if self._automatic else logging.INFO, "stopped")
 
@@ -95,11 +100,12 @@ class Server:
                 raise
             _log.warning("%s", error)  # another directory's broker may have the same variable
 
-    def _new_port(self, max_message: int) -> Port:
-        return Port(self._context, self._runtime.new_socket(), max_message, tcp=self._settings.tcp)
+    def _new_port(self) -> Port:
+        path, limit = self._runtime.new_socket(), self._settings.max_message
+        return ZmqPort(self._context, path, limit, tcp=True) if self._tcp else UnixPort(path, limit)
 
     def _listen(self) -> None:
-        self._control = self._new_port(1 << 16)
+        self._control = ZmqPort(self._context, self._runtime.new_socket(), 1 << 16, tcp=self._tcp)
         self._control.on_message = self._answer
         self._control.on_malformed = self._refuse
         self._claims.publish(self._control.path)
@@ -147,7 +153,7 @@ class Server:
                 )
             unused.leave(patient=True)
             return None
-        port = self._new_port(self._settings.max_message)
+        port = self._new_port()
         try:
             tenancy = Tenancy(lambda: self._claims.still_ours(directory), port.ring)
             store = _store_for(kind, path, self._settings, tenancy)

@@ -14,10 +14,11 @@ from onewriter_broker.core.scheduler import Scheduler
 from onewriter_broker.core.store import Misplaced, Store
 from onewriter_broker.core.watchers import Watchers
 from onewriter_broker.database.changes import LOOK_EVERY, Changes
-from onewriter_broker.port import Port
+from onewriter_broker.ports.interface import Port
 from onewriter_broker.settings import Settings
 
 _SAMPLES = 5
+_LIVELY = 0.001  # a holder that was served this recently is about to send more
 
 _log = logging.getLogger("onewriter")
 
@@ -69,6 +70,9 @@ class Worker:
         self.leaving = True
         self._scheduler.leave(patient=patient, at_once=at_once)  # it only lowers two numbers
         self.port.ring()
+
+    def join(self) -> None:
+        self._thread.join()
 
     def unused_for(self, now: float) -> float:
         if self._scheduler.idle and self._store.may_close() and not self._watchers.owed:
@@ -135,9 +139,10 @@ class Worker:
         scheduler, port, store, clock = self._scheduler, self.port, self._store, time.monotonic
         wake = 0.0
         while not scheduler.finished:
-            if not port.poll() and wake > (now := clock()):
-                port.wait(wake - now)
-                port.poll()
+            if wake > (now := clock()):
+                holder = scheduler.holder.current
+                port.wait(wake - now, holder is not None and now - holder.heard < _LIVELY)
+            port.poll()
             now = clock()
             for peer in port.suspects(now):
                 self._check_on(peer)

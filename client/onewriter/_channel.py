@@ -1,93 +1,144 @@
-"""One ZeroMQ connection to one socket of one broker.
+"""One connection to one socket of one broker.
 
 A broker never uses an address twice, so a queued message can't reach its successor, and a channel
 that was disconnected stays so.
 """
 
-import itertools
 import os
+import select
+import socket
 import time
-from contextlib import suppress
+from abc import ABC, abstractmethod
 from typing import Any
 
-import zmq
+from msgpack import Packer, unpackb
 
-from onewriter import _system, _transport, _wire
+from onewriter import _system, _wire
 from onewriter._errors import rebuild
+from onewriter._zmtp import SHORT_HEADERS, Stream
 
-# Plain integers: pyzmq's enums cost more than the calls they are passed to.
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
-_ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-_NEVER = 2**30
-_MOMENT_MS = 25
-_send: Any = zmq.backend.Socket.send
-
-_serial = itertools.count()
-_contexts: dict[int, "zmq.Context[zmq.Socket[bytes]]"] = {}
+MOMENT_MS = 25
 
 
-def _context() -> "zmq.Context[zmq.Socket[bytes]]":
-    """This process's own: a context that came through fork hangs."""
-    pid = os.getpid()
-    if pid not in _contexts:
-        _contexts.setdefault(pid, _transport.new_context(16384))
-    return _contexts[pid]
+class Channel(ABC):
+    """Not thread-safe. Sleep on `descriptors` only after `receive` gave None."""
+
+    descriptors: tuple[int, ...]
+
+    @property
+    def stuck(self) -> tuple[int, ...]:
+        """Descriptors that must become writable for the rest to be sent, by `receive`."""
+        return ()
+
+    @abstractmethod
+    def send(self, message: _wire.Message) -> None: ...
+
+    @abstractmethod
+    def ask(self, message: _wire.Message, eager: bool) -> _wire.Message | None:
+        """Once welcomed: send, and wait a moment for any message. `eager` expects one at once."""
+
+    @abstractmethod
+    def receive(self) -> _wire.Message | None: ...
+
+    @abstractmethod
+    def ended(self) -> bool:
+        """Whether the broker is gone. What it sent before that can still be received."""
+
+    @abstractmethod
+    def close(self, linger_ms: int = 0) -> None: ...
+
+    def wait(self, seconds: float) -> None:
+        _system.readable(self.descriptors, seconds, self.stuck)
 
 
-class Channel:
-    """Not thread-safe. `descriptors` are edge-triggered: wait only after `receive` gave None."""
-
+class _UnixChannel(Channel):
     def __init__(self, path: str) -> None:
-        context = _context()
-        self._socket = context.socket(zmq.DEALER)
-        self._monitor = context.socket(zmq.PAIR)
-        self._socket.linger = self._monitor.linger = 0
-        self._socket.sndhwm = self._socket.rcvhwm = 0  # the session's window is the bound
-        self._socket.rcvtimeo = _MOMENT_MS
-        self._socket.reconnect_ivl = _NEVER
-        watch = f"inproc://onewriter-{next(_serial)}"
-        self._socket.monitor(watch, _ENDED)
-        self._monitor.connect(watch)
-        self._connected = _transport.connect(self._socket, path)
-        self.descriptors = self._socket.fileno(), self._monitor.fileno()
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        refused = connection.connect_ex(path)
+        self._stream = Stream(connection, b"DEALER")
+        self._stream.ended = bool(refused)
+        self.descriptors = (connection.fileno(),)
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
+        self._poll = poller.poll
+        self._pack = Packer().pack
+
+    @property
+    def stuck(self) -> tuple[int, ...]:
+        return self.descriptors if self._stream.unsent else ()
 
     def send(self, message: _wire.Message) -> None:
-        with suppress(zmq.Again):  # it never connected, and `ended` says so
-            _send(self._socket, _wire.pack(message), _NOBLOCK)
+        self._stream.send(_wire.pack(message))
 
-    def ask(self, message: _wire.Message) -> _wire.Message | None:
-        """Send, and wait a moment for any message, without leaving ZeroMQ in between."""
-        socket = self._socket
-        _send(socket, _wire.pack(message), _NOBLOCK)
+    def ask(self, message: _wire.Message, eager: bool) -> _wire.Message | None:
+        """Short frames are dealt with here: each call costs a process that has just woken 3 us."""
+        stream, data = self._stream, self._pack(message)
+        arrived, unsent = stream.arrived, stream.unsent
         try:
-            reply: _wire.Message = _wire.unpack(socket.recv())
-        except zmq.Again:
+            if len(data) < 256:
+                unsent += SHORT_HEADERS[len(data)] + data
+                next(stream.writes)
+            else:
+                stream.send(data)
+            if (
+                unsent
+                or arrived
+                or not ((eager and _system.spin(self._poll)) or self._poll(MOMENT_MS))
+            ):
+                return None
+            next(stream.reads)
+        except OSError:
+            return None  # `receive` will find out why
+        frame: bytes | bytearray | None
+        if len(arrived) > 1 and not arrived[0] and arrived[1] + 2 == len(arrived):
+            frame = arrived[2:]
+            arrived.clear()
+        elif (frame := stream.take()) is None:
             return None
+        reply: _wire.Message = unpackb(frame, use_list=False)
         return reply
 
     def receive(self) -> _wire.Message | None:
-        events: Any = self._socket.get(_EVENTS)
-        return _wire.unpack(self._socket.recv()) if events & _POLLIN else None
+        stream = self._stream
+        if stream.unsent:
+            stream.flush()
+        more = True
+        while (frame := stream.take()) is None:
+            if not more or stream.ended:
+                return None
+            more = stream.fill()
+        message: _wire.Message = _wire.unpack(frame)
+        return message
 
     def ended(self) -> bool:
-        """Whether the broker is gone. What it sent before that can still be received."""
-        events: Any = self._monitor.get(_EVENTS)
-        return bool(events & _POLLIN) or not self._connected
-
-    def wait(self, seconds: float) -> None:
-        """Sleep until something may have come. Call only after `receive` gave None."""
-        _system.readable(self.descriptors, seconds)
+        return self._stream.ended or any(events & ~select.POLLIN for _, events in self._poll(0))
 
     def close(self, linger_ms: int = 0) -> None:
-        if not self._socket.closed:
-            self._socket.monitor(None, 0)  # an event for a closed monitor would block ZeroMQ
-        self._monitor.close()
-        self._socket.close(linger_ms)
+        stream, give_up = self._stream, time.monotonic() + linger_ms / 1000
+        while stream.unsent and (left := give_up - time.monotonic()) > 0:
+            _system.readable((), left, self.descriptors)
+            stream.flush()
+        stream.socket.close()
+
+
+def open_channel(path: str) -> Channel:
+    """If the socket is gone, the channel has `ended`. Raises `OSError`."""
+    if not (_system.WINDOWS or os.path.isfile(path)):
+        return _UnixChannel(path)
+    import zmq
+
+    from onewriter._tcp import TcpChannel
+
+    try:
+        return TcpChannel(path)
+    except zmq.ZMQError as error:
+        raise OSError(error.errno, error.strerror) from None
 
 
 def exchange(path: str, message: _wire.Message, timeout: float) -> Any:
     """Ask a control socket one thing. None if the broker is gone, leaving or silent."""
-    channel = Channel(path)
+    channel = open_channel(path)
     try:
         channel.send(message)
         deadline = time.monotonic() + timeout

@@ -68,7 +68,7 @@ class Pending:
             self._driver.wait(call)
             if call.error:
                 raise call.error
-        return _operations.merged(call.results)
+        return Result(*call.results[0][:4])
 
 
 class Connection(Querying):
@@ -119,7 +119,7 @@ class Connection(Querying):
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
         body, flags = self._dialect.body_of(sql, parameters), self._flags | _wire.PIPELINED
-        driver = self._writer()
+        driver = self._writer() if self._holders or not self._driver else self._driver
         if key is None and not self._layout:
             call = Call(_wire.WRITE, flags, 0, body)
         else:

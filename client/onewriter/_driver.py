@@ -16,20 +16,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from threading import get_ident
 from time import monotonic, sleep
 
-import zmq
-
 from onewriter import _discovery, _schema, _system, _wire
-from onewriter._channel import Channel
+from onewriter._channel import Channel, open_channel
 from onewriter._errors import OutcomeUnknown, Unavailable, warn_unread
-from onewriter._session import Call, Session
+from onewriter._operations import Results
+from onewriter._session import BATCH, Call, Session
 from onewriter._writer import Writer
 
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
-_BATCH = 64  # pipelined requests go out when this many have gathered, or a reply comes
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
 _SHARED_FOR = 1.0
+_AT_ONCE = range(_wire.STATEMENTS, _wire.COMMIT)  # these wait for no other client and no disk
 _PROCESS = os.urandom(8)
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
@@ -81,10 +81,37 @@ class Driver(Writer):
         self._channel = self._courier = None
         self._closed = self._disowned = True
 
+    def call(self, call: Call) -> Results:
+        """It also returns when the broker has `asked` for one of our functions.
+
+        A thread that has the connection to itself waits in `ask`, which costs far less. It keeps
+        the mutex meanwhile, but only for a moment, and not once another thread has come.
+        """
+        me, now, session = get_ident(), monotonic(), self._session
+        try:
+            if me != self._caller:
+                self._caller, self._shared_until = me, now + _SHARED_FOR if self._caller else 0.0
+            elif now > self._shared_until and not (self._target or self._abandoned):
+                with self._mutex:
+                    channel = self._channel
+                    if channel and (now - self._heard < _FRESH or not channel.ended()):
+                        message = session.add_alone(call, me, now, self._timeout)
+                        if message and (reply := channel.ask(message, call.op in _AT_ONCE)):
+                            self._heard = now = monotonic()
+                            session.receive(reply, now)
+            if not (call.done and session.linked):
+                self._wait(lambda: call.done or bool(call.asked), None if call.number else call)
+        except BaseException:
+            self.abandon(call.number, call.transaction)
+            raise
+        if call.error:
+            raise call.error
+        return call.results
+
     def converse(self, call: Call, evaluate: Callable[[bytes], bytes]) -> None:
         """Wait for a call that may call back. Only one thread may be using the driver."""
+        self._complete(call)
         try:
-            self._complete(call)
             while not call.done and call.asked:
                 (serial, question), call.asked = call.asked, None
                 self.notify((_wire.RETURN, serial, evaluate(question)))
@@ -100,13 +127,16 @@ class Driver(Writer):
 
     def submit(self, call: Call) -> None:
         session = self._session
+        with self._mutex:
+            if self._courier and session.add_behind(call, get_ident(), monotonic() + self._timeout):
+                return
         if session.full:
             self._wait(lambda: not session.full)
         with self._mutex:
             now = monotonic()
             self._add(call, now)
             self._start_courier()
-            if session.unsent >= _BATCH or not session.in_flight:
+            if session.unsent >= BATCH or not session.in_flight:
                 self._serve(now)
                 if not session.linked:
                     self._ring()
@@ -151,24 +181,11 @@ class Driver(Writer):
         return unread[min(unread)].error if unread else None
 
     def _complete(self, call: Call) -> None:
-        """A thread that has the connection to itself waits inside ZeroMQ, which costs far less.
-
-        It keeps the mutex meanwhile, but only for a moment, and not once another thread has come.
-        """
-        me, now, session = threading.get_ident(), monotonic(), self._session
-        if me != self._caller:
-            self._caller, self._shared_until = me, now + _SHARED_FOR if self._caller else 0.0
-        elif now > self._shared_until and not (self._target or self._abandoned):
-            with self._mutex:
-                channel = self._channel
-                if channel and (now - self._heard < _FRESH or not channel.ended()):
-                    message = session.add_alone(call, me, now, self._timeout)
-                    if message and (reply := channel.ask(message)):
-                        self._heard = now = monotonic()
-                        session.receive(reply, now)
-                        if call.done and session.linked:
-                            return
-        self._wait(lambda: call.done or bool(call.asked), None if call.number else call)
+        try:
+            self.call(call)
+        except sqlite3.Error as error:
+            if error is not call.error:
+                raise
 
     def _hang_up(self) -> None:
         if self._channel:
@@ -203,18 +220,19 @@ class Driver(Writer):
             raise sqlite3.ProgrammingError("a transaction stays with the process that began it")
         if self._closed:
             raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
-        if self._channel and now - self._heard > _FRESH and self._channel.ended():
+        stale = now - self._heard > _FRESH and not self._session.pending
+        if stale and self._channel and self._channel.ended():
             self._lose_link(now)  # what isn't sent to a dead broker is never in doubt
         if self._target and not (call.transaction or self._session.pending):
             self._follow_symlink(now)
-        self._session.add(call, threading.get_ident(), now + self._timeout)
+        self._session.add(call, get_ident(), now + self._timeout)
 
     def _follow_symlink(self, now: float) -> None:
         if self._channel and os.path.realpath(self._session.path) != self._target:
             self._lose_link(now)
 
     def _wait(self, finished: Callable[[], bool], call: Call | None = None) -> None:
-        me = threading.get_ident()
+        me = get_ident()
         woken: list[int] = []
         try:
             while True:
@@ -230,6 +248,7 @@ class Driver(Writer):
                         self._leader, self._lease = me, now + 3 * _SLICE
                         turn = None
                         linked, descriptors = self._session.linked, self._descriptors
+                        stuck = self._channel.stuck if self._channel else ()
                         if not linked:
                             self._lease = now + 10 * _SLICE
                     else:
@@ -241,7 +260,7 @@ class Driver(Writer):
                 if turn is not None:
                     turn.acquire(timeout=_SLICE)
                 elif linked:
-                    woken = _system.readable(descriptors, _SLICE)
+                    woken = _system.readable(descriptors, _SLICE, stuck)
                 else:
                     self._connect()
         finally:
@@ -263,7 +282,7 @@ class Driver(Writer):
             if descriptor == self._descriptors[0]:
                 with suppress(OSError):
                     self._bell.recv(4096)
-            elif self._channel and descriptor != self._descriptors[1] and self._channel.ended():
+            elif self._channel and self._channel.ended():
                 self._lose_link(now)
         if self._channel:
             # Sending can use up the descriptor's edge, so receiving always comes last.
@@ -276,7 +295,7 @@ class Driver(Writer):
         if self._channel and (not session.linked or (not woken and self._silent(now))):
             self._lose_link(now)
         if len(session.pending) < awaited:
-            if self._leader not in (0, threading.get_ident()):
+            if self._leader not in (0, get_ident()):
                 self._ring()
             if self._followers:
                 self._wake_followers()
@@ -289,6 +308,8 @@ class Driver(Writer):
         messages = self._session.flush(now)
         for message in messages:
             self._channel.send(message)
+        if messages and self._channel.stuck:
+            self._ring()  # the leader must wait for room as well
         return bool(messages)
 
     def _receive(self, now: float) -> bool:
@@ -332,7 +353,7 @@ class Driver(Writer):
                 # A broker that was there may be restarting; one that never was is a mistake.
                 if isinstance(obstacle, _discovery.NoBroker) and not session.ever_welcomed:
                     session.fail_unsent(Unavailable(str(obstacle)))
-        except (sqlite3.Error, OSError, zmq.ZMQError) as error:
+        except (sqlite3.Error, OSError) as error:
             if not isinstance(error, sqlite3.Error):
                 error = Unavailable(f"can't reach the broker for {session.path}: {error}")
             with self._mutex:
@@ -341,7 +362,7 @@ class Driver(Writer):
     def _link(self, address: str) -> None:
         if self._channel:
             self._channel.close()
-        self._channel = Channel(address)
+        self._channel = open_channel(address)
         self._descriptors = (self._bell.fileno(), *self._channel.descriptors)
         self._session.link_up(monotonic())
         self._heard = 0.0

@@ -14,10 +14,13 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
+from msgpack import unpackb
+
 from onewriter import _wire
 from onewriter._errors import LimitExceeded, OutcomeUnknown, Unavailable, describe, rebuild
 
 POKE_AFTER = 1.0
+BATCH = 64  # pipelined requests go out when this many have gathered, or a reply comes
 WINDOW = 1024
 WINDOW_BYTES = 64 << 20
 _MESSAGE_BYTES = 256 << 10
@@ -89,7 +92,7 @@ class Session:
         self._ledger = b""
         self._rowid = 0
         self._bytes = 0
-        self._max_message = 0
+        self._max_message = self._max_alone = 0
         self._window = WINDOW
         self._clock_offset = 0.0
         self._linked_at = self._poke_at = 0.0
@@ -134,6 +137,26 @@ class Session:
         call.number = self._last = self._last + 1
         self.pending[call.number] = call
 
+    def add_behind(self, call: Call, thread: int, deadline: float) -> bool:
+        """`add`, for a write that has room and can wait for the replies to those in flight.
+
+        Returns False, having done nothing, in any other case.
+        """
+        pending, number = self.pending, self._last + 1
+        if (
+            self._sent not in pending
+            or number - self._sent >= BATCH
+            or len(pending) >= self._window
+            or self._bytes >= WINDOW_BYTES
+            or deadline < self._soonest
+        ):
+            return False
+        call.thread, call.deadline = thread, deadline
+        self._bytes += len(call.body)
+        call.number = self._last = number
+        pending[number] = call
+        return True
+
     def add_alone(
         self, call: Call, thread: int, now: float, timeout: float
     ) -> _wire.Message | None:
@@ -145,7 +168,7 @@ class Session:
             self.pending
             or self._notices
             or not self._welcomed
-            or len(call.body) > self._max_message
+            or len(call.body) > self._max_alone
             or 0 < call.transaction < self._link_floor
         ):
             return None
@@ -215,30 +238,28 @@ class Session:
                 self._abort(call)
 
     def receive(self, message: _wire.Message, now: float) -> None:
-        kind = message[0]
-        if kind == _wire.REPLIES:
-            self._ledger = message[1]
-            self._poke_at = now + POKE_AFTER
-            self._take_replies(message[2])
-        elif kind == _wire.WELCOME and not self._welcomed:
-            self._welcome(message[1], now)
-        elif kind == _wire.WANT:
-            self._sent = min(self._sent, message[1])
-        elif kind == _wire.QUESTION:
-            self._notices.append((_wire.ANSWER, message[1], self._answer(*message[2:4])))
-        elif kind == _wire.CALL and message[1] in self.pending:
-            self.pending[message[1]].asked = message[2:4]
-        elif kind == _wire.GOODBYE:
-            self._take_replies(message[1])
-            for call in self.pending.values():
-                if call.link == self._link:
-                    call.link = 0  # the broker vouches that it didn't apply the rest
-            self.link_down()
-        elif kind == _wire.REFUSED:
-            welcomed = self._welcomed
-            self.link_down()
-            if not welcomed:
-                self.fail_unsent(rebuild(message[1]))
+        if message[0] != _wire.REPLIES:
+            self._take_notice(message, now)
+            return
+        self._ledger = message[1]
+        self._poke_at = now + POKE_AFTER
+        for number, outcome in message[2]:
+            call = self.pending.get(number)
+            if call is None:
+                continue
+            status, value = unpackb(outcome, use_list=False)
+            if status == _wire.OK:
+                call.results = value
+                for result in value:
+                    if result[1] is not None:
+                        self._rowid = result[1]
+                call.done = True
+                del self.pending[number]
+                self._bytes -= len(call.body)
+                call.body = b""
+            else:
+                call.results = value[4:]
+                self._finish(call, rebuild(value, self.path))
 
     def tick(self, now: float) -> None:
         """Give up on what is past its deadline, and ask after what has been silent."""
@@ -261,13 +282,32 @@ class Session:
         size = 0
         for number in range(max(self._sent + 1, floor), self._last + 1):
             call = self.pending.get(number)
-            if call is None or not self._fits(call):
+            if call is None:
+                continue
+            if len(call.body) > self._max_message:
+                self._refuse(call)
                 continue
             size += len(call.body) + 64
             if requests and size > _MESSAGE_BYTES:
                 messages.append(self._message(floor, requests))
                 requests, size = [], len(call.body)
-            requests.append(self._request(call))
+            if not call.link:
+                call.ledger, call.link = self._ledger, self._link
+            doubt = None if call.link == self._link else call.ledger
+            deadline = call.deadline + self._clock_offset
+            requests.append(
+                (
+                    number,
+                    call.op,
+                    call.flags,
+                    deadline,
+                    call.thread,
+                    call.transaction,
+                    doubt,
+                    call.options,
+                    call.body,
+                )
+            )
         if requests:
             messages.append(self._message(floor, requests))
         return messages
@@ -276,40 +316,44 @@ class Session:
         after, self._sent = self._sent, requests[-1][0]
         return _wire.REQUESTS, floor, after, requests
 
-    def _request(self, call: Call) -> _wire.Message:
-        if not call.link:
-            call.ledger = self._ledger
-            call.link = self._link
-        return (
-            call.number,
-            call.op,
-            call.flags,
-            call.deadline + self._clock_offset,
-            call.thread,
-            call.transaction,
-            None if call.link == self._link else call.ledger,
-            call.options,
-            call.body,
-        )
-
-    def _fits(self, call: Call) -> bool:
-        """ZeroMQ would answer an oversized message by hanging up, without a word."""
-        if len(call.body) <= self._max_message:
-            return True
+    def _refuse(self, call: Call) -> None:
+        """A broker would answer an oversized message by hanging up, without a word."""
         problem = (
             f"a request of {len(call.body)} bytes to {self.path} is over the broker's limit"
             f" of {self._max_message} (--max-message)"
         )
         self._finish(call, (OutcomeUnknown if call.link else LimitExceeded)(problem, self.path))
-        return False
 
     def _hello(self) -> _wire.Message:
         details = {**self._identity, "floor": self.floor, "rowid": self._rowid}
         return _wire.HELLO, _wire.PROTOCOL, details
 
+    def _take_notice(self, message: _wire.Message, now: float) -> None:
+        kind = message[0]
+        if kind == _wire.WELCOME and not self._welcomed:
+            self._welcome(message[1], now)
+        elif kind == _wire.WANT:
+            self._sent = min(self._sent, message[1])
+        elif kind == _wire.QUESTION:
+            self._notices.append((_wire.ANSWER, message[1], self._answer(*message[2:4])))
+        elif kind == _wire.CALL and message[1] in self.pending:
+            self.pending[message[1]].asked = message[2:4]
+        elif kind == _wire.GOODBYE:
+            self.receive((_wire.REPLIES, self._ledger, message[1]), now)
+            for call in self.pending.values():
+                if call.link == self._link:
+                    call.link = 0  # the broker vouches that it didn't apply the rest
+            self.link_down()
+        elif kind == _wire.REFUSED:
+            welcomed = self._welcomed
+            self.link_down()
+            if not welcomed:
+                self.fail_unsent(rebuild(message[1]))
+
     def _welcome(self, details: dict[str, Any], now: float) -> None:
         self._ledger = details["ledger"]
         self._max_message = details["max_message"]
+        self._max_alone = min(self._max_message, _MESSAGE_BYTES)
         self._window = min(WINDOW, details["max_in_flight"])
         # Both ends read the machine's monotonic clock, unless a container shifts one of them.
         clock = details["clock"]
@@ -318,25 +362,6 @@ class Session:
         self._link_floor = next(begins, self._last + 1)
         self._sent = 0
         self._welcomed = self.ever_welcomed = True
-
-    def _take_replies(self, replies: tuple[_wire.Reply, ...]) -> None:
-        for number, outcome in replies:
-            call = self.pending.get(number)
-            if call is None:
-                continue
-            status, value = _wire.unpack(outcome)
-            if status == _wire.OK:
-                call.results = value
-                for result in value:
-                    if result[1] is not None:
-                        self._rowid = result[1]
-                call.done = True
-                del self.pending[number]
-                self._bytes -= len(call.body)
-                call.body = b""
-            else:
-                call.results = value[4:]
-                self._finish(call, rebuild(value, self.path))
 
     def _expire(self, now: float) -> None:
         for call in list(self.pending.values()):

@@ -150,12 +150,12 @@ class Watch:
 
     def _connect(self) -> str | None:
         from onewriter import _discovery
-        from onewriter._channel import Channel
+        from onewriter._channel import open_channel
 
         real = os.path.realpath(self._readers.path)
         try:
             address = _discovery.locate(real, self._autostart, monotonic() + self._patience)
-            self._channel = Channel(address)
+            self._channel = open_channel(address)
         except _discovery.NotYet as obstacle:
             if isinstance(obstacle, _discovery.NoBroker) and not self._started:
                 raise Unavailable(str(obstacle), real) from None

@@ -91,7 +91,7 @@ def pack(value: object) -> bytes:
     return data
 
 
-unpack: Callable[[bytes], Any] = partial(msgpack.unpackb, use_list=False)
+unpack: Callable[[bytes | bytearray], Any] = partial(msgpack.unpackb, use_list=False)
 """Unpack what the broker made: a message to a client, an outcome or a receipt."""
 
 
@@ -146,16 +146,20 @@ _OPTIONS = {
 _VALUES = frozenset((int, float, str, bytes, _NONE))
 
 
-def decode(frame: bytes) -> Message:
-    """A client's message. In REQUESTS, the requests come as a list of `Request`."""
+def decode(frame: bytes | bytearray) -> Message:
+    """A client's message. In REQUESTS, each request has the fields of `Request`."""
     message = _unpack_bounded(frame)
     if type(message) is not tuple or not message or type(message[0]) is not int:
         raise Malformed("a message is an array that starts with its type")
     kind = message[0]
-    if kind == REQUESTS and len(message) > 3:
-        floor, after, requests = message[1:4]
-        if type(floor) is type(after) is int and type(requests) is tuple:
-            return kind, floor, after, list(map(_request, requests))
+    if (
+        kind == REQUESTS
+        and len(message) > 3
+        and type(message[1]) is type(message[2]) is int
+        and type(message[3]) is tuple
+    ):
+        _check_requests(message[3])
+        return message
     fields = _FIELDS.get(kind)
     if fields is None:
         raise Malformed(f"there is no message type {kind}")
@@ -187,8 +191,9 @@ def decode_steps(body: bytes) -> tuple[Step, ...]:
         if type(sql) is not str or type(rows) is not tuple or type(expect) not in (int, _NONE):
             raise Malformed("a step's fields have the wrong types")
         for row in rows:
-            if type(row) is not tuple or not _VALUES.issuperset(map(type, row)):
-                raise Malformed("a parameter is nil, an integer, a float, text or bytes")
+            for value in row if type(row) is tuple else ((),):
+                if type(value) not in _VALUES:
+                    raise Malformed("a parameter is nil, an integer, a float, text or bytes")
     return steps
 
 
@@ -202,23 +207,23 @@ def decode_values(packed: bytes) -> tuple[tuple[Any, ...], ...]:
     return rows
 
 
-def _request(fields: Any) -> Request:
-    if type(fields) is not tuple or len(fields) != _REQUEST_FIELDS:
-        raise Malformed("a request has the wrong number of fields")
-    number, op, flags, deadline, thread, transaction, doubt, options, body = fields
-    if not (
-        type(number) is type(op) is type(flags) is type(thread) is type(transaction) is int
-        and type(deadline) is float
-        and type(body) is bytes
-        and (doubt is None or type(doubt) is bytes)
-        and number > 0
-        and WRITE <= op <= ROLLBACK
-        and -1e12 < deadline < 1e12
-    ):
-        raise Malformed("a request's fields are wrong")
-    if options is not None:
-        _check_options(options)
-    return tuple.__new__(Request, fields)
+def _check_requests(requests: tuple[Any, ...]) -> None:
+    for fields in requests:
+        if type(fields) is not tuple or len(fields) != _REQUEST_FIELDS:
+            raise Malformed("a request has the wrong number of fields")
+        number, op, flags, deadline, thread, transaction, doubt, options, body = fields
+        if not (
+            type(number) is type(op) is type(flags) is type(thread) is type(transaction) is int
+            and type(deadline) is float
+            and type(body) is bytes
+            and (doubt is None or type(doubt) is bytes)
+            and number > 0
+            and WRITE <= op <= ROLLBACK
+            and -1e12 < deadline < 1e12
+        ):
+            raise Malformed("a request's fields are wrong")
+        if options is not None:
+            _check_options(options)
 
 
 def _check_options(options: Any) -> None:
@@ -243,7 +248,7 @@ def _check_hello(details: dict[str, Any]) -> None:
         raise Malformed("HELLO lacks a valid rowid")
 
 
-def _unpack_bounded(data: bytes) -> Any:
+def _unpack_bounded(data: bytes | bytearray) -> Any:
     """Unpack with a bound on the objects made: a byte of input can become 70 in memory."""
     try:
         if len(data) <= _SMALL:

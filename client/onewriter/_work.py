@@ -10,13 +10,23 @@ from typing import Any, NamedTuple, TypeVar
 
 from onewriter import _sql, _wire
 from onewriter._readers import require_read
-from onewriter._statements import Parameters, Statement, bind, require_text, slots_of
+from onewriter._statements import (
+    LONGEST_CACHED,
+    PLAIN,
+    Parameters,
+    Statement,
+    bind,
+    require_text,
+    slots_of,
+)
 
 Batch = Iterable[Statement | tuple[str, Parameters] | tuple[str] | str]
 Settings = tuple[list[str], bool | None, tuple[str, ...]]
 """A script's other statements, its choice of foreign keys, and its layout pragmas."""
 
 _BARE = frozenset(("DEFERRED", "IMMEDIATE", "EXCLUSIVE", "TRANSACTION", ";"))
+_MOST_COUNTED = 512
+_FEW_STEPS = 16
 _PART_SIZE = 2 << 20
 _OVERHEAD = 48  # counted for each row or step, which keeps a part within the wire's array limit
 
@@ -42,8 +52,29 @@ class Dialect:
     only_reads = staticmethod(_sql.only_reads)
     require_read = staticmethod(require_read)
 
+    plain: frozenset[object] = PLAIN  # `bind` changes no value of these types, and no int that fits
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}  # of each statement's parameters
+
     def body_of(self, sql: str, parameters: Parameters) -> bytes:
-        return _wire.pack(((sql, (self.bind(self.slots_of(sql), parameters),), None),))
+        if (
+            type(parameters) is tuple
+            and type(sql) is str
+            and self._counts.get(sql) == len(parameters)
+        ):
+            for value in parameters:
+                kind = type(value)
+                if kind not in self.plain and not (kind is int and -(2**63) <= value < 2**63):
+                    break
+            else:
+                return _wire.pack(((sql, (parameters,), None),))
+        slots = self.slots_of(sql)
+        if len(self._counts) >= _MOST_COUNTED:
+            self._counts.clear()
+        if len(sql) <= LONGEST_CACHED:
+            self._counts[sql] = len(slots)
+        return _wire.pack(((sql, (self.bind(slots, parameters),), None),))
 
     def of_rows(self, sql: str, rows: Iterable[Parameters]) -> Work:
         slots = self.slots_of(sql)
@@ -54,7 +85,10 @@ class Dialect:
     def of_batch(self, statements: Batch) -> Work:
         if isinstance(statements, str | Statement):
             raise TypeError("batch() takes a list of statements; use script() for SQL text")
-        return Work(_pack_steps(map(self._step, statements)))
+        steps = list(map(self._step, statements))
+        if len(steps) <= _FEW_STEPS and len(body := _wire.pack(steps)) <= _PART_SIZE // 4:
+            return Work([body])  # as `_pack_steps` would have it
+        return Work(_pack_steps(steps))
 
     def of_script(self, script: str) -> Work:
         """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out."""
@@ -102,7 +136,7 @@ class Dialect:
             item = (item,)
         if not isinstance(item, tuple | list) or not 1 <= len(item) <= 3:
             raise TypeError("each item of a batch is SQL, (SQL, parameters) or a Statement")
-        sql, parameters, expect = Statement(*item)
+        sql, parameters, expect = (item[0], item[1], None) if len(item) == 2 else Statement(*item)
         if expect is not None and (type(expect) is not int or not 0 <= expect < 2**63):
             raise ValueError(f"expect must be a number of rows, not {expect!r}")
         return sql, (self.bind(self.slots_of(sql), parameters),), expect

@@ -40,7 +40,7 @@ class Group:
         clock: Callable[[], float],
     ) -> None:
         self.open = False
-        self.began = 0.0
+        self.full_at = 0.0  # from this time on it takes no more members
         self.members: list[Job] = []
         self.doubted: list[Job] = []  # queued jobs that may have been applied already
         self.totals = Totals()
@@ -55,19 +55,14 @@ class Group:
     def begin(self, job: Job) -> None:
         self._store.begin(job)
         self.open = True
-        self.began = self._clock()
+        self.full_at = self._clock() + MAX_SECONDS
         self._bytes = 0
 
     def add(self, job: Job) -> None:
         self.members.append(job)
         self._bytes += len(job.body) + len(job.outcome)
-
-    def is_full(self, now: float) -> bool:
-        return (
-            len(self.members) >= MAX_MEMBERS
-            or self._bytes >= MAX_BYTES
-            or now - self.began >= MAX_SECONDS
-        )
+        if len(self.members) >= MAX_MEMBERS or self._bytes >= MAX_BYTES:
+            self.full_at = 0.0
 
     def commit(self) -> None:
         members, self.members, self.open = self.members, [], False

@@ -4,7 +4,7 @@ A reply is kept until its client confirms it, so that a POKE or a GOODBYE can re
 """
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from onewriter import _wire
@@ -52,13 +52,12 @@ class Roster:
         }
         self.send(client, (_wire.WELCOME, welcome))
 
-    def accept(self, client: Client, after: int, requests: list[_wire.Request]) -> Iterator[Job]:
+    def accept(self, client: Client, after: int, requests: Iterable[_wire.Request]) -> list[Job]:
         """The requests that are new and within the limits. They are now owed an answer."""
         if after > client.last:
             self.send(client, (_wire.WANT, client.last))
-            return
-        limits = self._settings
-        unanswered = client.unanswered
+            return []
+        limits, unanswered, accepted = self._settings, client.unanswered, []
         for request in requests:
             if request[0] <= client.last:
                 continue
@@ -78,7 +77,8 @@ class Roster:
             else:
                 unanswered[job.number] = job
                 self._queued_bytes += size
-                yield job
+                accepted.append(job)
+        return accepted
 
     def confirm(self, client: Client, floor: int) -> None:
         if floor > client.floor:
@@ -122,6 +122,8 @@ class Roster:
         client.reply_bytes -= len(client.replies.pop(number, b""))
 
     def flush(self) -> None:
+        if not self._due:
+            return
         due, self._due = self._due, {}
         for client in due:
             message = _wire.REPLIES, self._store.ledger, client.outbox

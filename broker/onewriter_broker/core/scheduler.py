@@ -73,16 +73,15 @@ class Scheduler:
         """Take a message that `_wire.decode` has passed."""
         kind, now = message[0], self._clock()
         client = self.roster.by_peer.get(peer)
-        if kind == _wire.HELLO:
+        if kind == _wire.REQUESTS and client and not client.gone:
+            self.last_active = now
+            self.roster.confirm(client, message[1])
+            self._enqueue(self.roster.accept(client, message[2], message[3]), now)
+        elif kind == _wire.HELLO:
             self.last_active = now
             self.roster.hello(peer, message[2], now)
         elif client is None or client.gone:
             self.roster.refuse(peer, Unavailable("this link is not open; a link starts with HELLO"))
-        elif kind == _wire.REQUESTS:
-            self.last_active = now
-            self.roster.confirm(client, message[1])
-            for job in self.roster.accept(client, message[2], message[3]):
-                self._enqueue(job, now)
         elif kind == _wire.POKE:
             self.roster.confirm(client, message[1])
             self.roster.poke(client, message[2], now)
@@ -150,22 +149,23 @@ class Scheduler:
             return f"{job.client} has been running `{job.statement()}` for {seconds:.1f} s"
         return f"the writer was taken by the requests before it ({len(self.queue)} are waiting)"
 
-    def _enqueue(self, job: Job, now: float) -> None:
-        if job.op == _wire.BEGIN:
-            job.doubt = None
-        if job.op > _wire.BEGIN and job.doubt is None:
-            self.holder.route(job, now)
-            return
-        if job.doubt is not None:
-            self.group.doubted.append(job)
-        job.late = self._leave_by != NEVER
-        if job.deadline < self._soonest:
-            self._soonest = job.deadline
-        if job.flags & _wire.DROP_IN:
-            job.arrived = now
-            self.resumption.enqueue(job)
-        else:
-            self.queue.append(job)
+    def _enqueue(self, jobs: list[Job], now: float) -> None:
+        for job in jobs:
+            if job.op == _wire.BEGIN:
+                job.doubt = None
+            if job.op > _wire.BEGIN and job.doubt is None:
+                self.holder.route(job, now)
+                continue
+            if job.doubt is not None:
+                self.group.doubted.append(job)
+            job.late = self._leave_by != NEVER
+            if job.deadline < self._soonest:
+                self._soonest = job.deadline
+            if job.flags & _wire.DROP_IN:
+                job.arrived = now
+                self.resumption.enqueue(job)
+            else:
+                self.queue.append(job)
 
     def _cancel(self, client: Client, number: int) -> None:
         if job := client.unanswered.get(number):
@@ -289,7 +289,7 @@ class Scheduler:
             return False
         if job.ran:
             return True  # it was a member beside the others before
-        if job.alone or self.group.is_full(now):
+        if job.alone or now >= self.group.full_at:
             return False
         return job.op == _wire.WRITE or (not job.client.solitary and self._store.replayable())
 

@@ -104,4 +104,4 @@ class Port(Protocol):
         """Pass what has arrived to the scheduler, without waiting. True if anything had."""
 
     def wait(self, seconds: float) -> None:
-        """Sleep until something comes. Call only after `poll` found nothing."""
+        """Sleep until something has come."""

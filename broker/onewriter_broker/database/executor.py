@@ -72,9 +72,44 @@ class Executor:
         except _wire.Malformed as problem:
             raise sqlite3.InterfaceError(f"a malformed request: {problem}") from None
         plans = self._plans
-        return [
-            (plans.get(sql) or self._new_plan(sql), rows, expect) for sql, rows, expect in steps
-        ]
+        planned = []
+        for sql, rows, expect in steps:
+            planned.append((plans.get(sql) or self._new_plan(sql), rows, expect))
+        return planned
+
+    def plan_plain(self, job: Job) -> tuple[Plan, tuple[_wire.Value, ...]] | None:
+        """The statement and its parameters, if the connection is set up for `run_plain` of them."""
+        if job.flags & ~_wire.PIPELINED != self._foreign_keys or self.habits.active:
+            return None
+        try:
+            ((sql, (row,), expect),) = _wire.decode_steps(job.body)
+        except (_wire.Malformed, ValueError):
+            return None
+        plan = self._plans.get(sql)
+        return (plan, row) if plan and plan.plain and expect is None else None
+
+    def run_plain(
+        self, job: Job, plan: Plan, row: tuple[Any, ...], changes: int, interruption: Interruption
+    ) -> bytes:
+        """`enter`, `run` and `require_foreign_keys` in one, giving the outcome."""
+        db, guard, rowid = self._db, self.guard, None
+        self._client, self._changes, self._changes_before = job.client, 0, changes
+        self._interruption = interruption
+        self.interrupted = guard.refusal = None
+        db.set_last_insert_rowid(_NO_ROW)
+        guard.armed = True
+        try:
+            self._cursor.execute(plan.sql, row)
+        except BaseException:
+            self._replace_cursor()
+            raise
+        finally:
+            guard.armed, self._interruption = False, None
+        count = db.changes()
+        if plan.inserts and count and (latest := db.last_insert_rowid()) != _NO_ROW:
+            rowid = job.client.rowid = latest
+        self.require_foreign_keys()
+        return _wire.pack((_wire.OK, ((count, rowid, (), ()),)))
 
     def forget_schema(self) -> None:
         self._plans.clear()
@@ -120,8 +155,7 @@ class Executor:
                 results.append(result)
             return _summarized(results) if script else results
         except BaseException:
-            self._cursor.close(force=True)  # a statement left half-read would fail the COMMIT
-            self._cursor = self._db.cursor()
+            self._replace_cursor()
             raise
         finally:
             self.guard.armed = False
@@ -160,6 +194,10 @@ class Executor:
             self.guard.armed = False
         return not any(map(_FICKLE_FUNCTION.match, called))
 
+    def _replace_cursor(self) -> None:
+        self._cursor.close(force=True)  # a statement left half-read would fail the COMMIT
+        self._cursor = self._db.cursor()
+
     def _new_plan(self, sql: str) -> Plan:
         plan = self.guard.plan(sql)
         if len(sql) <= _LONGEST_CACHED:
@@ -181,9 +219,13 @@ class Executor:
             if plan.columns != () or not plan.changes:
                 for values in cursor:
                     if not found:
-                        columns, self.types = zip(*cursor.get_description(), strict=True)
+                        if (description := cursor.get_description()) != plan.description[0]:
+                            plan.description = description, *zip(*description, strict=True)
+                        _, columns, self.types = plan.description
                     found.append(values)
-                    room -= 48 + sum([16 + len(v) if type(v) in _SIZED else 16 for v in values])
+                    room -= 48
+                    for value in values:
+                        room -= 16 + len(value) if type(value) in _SIZED else 16
                     if room < 0:
                         raise LimitExceeded(
                             f"the result is over {self._max_result} bytes (--max-result); nothing"

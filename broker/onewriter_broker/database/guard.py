@@ -8,6 +8,7 @@ import itertools
 import re
 import sqlite3
 from collections.abc import Callable
+from typing import Any
 
 import apsw
 
@@ -64,7 +65,9 @@ class Plan:
         "cached",
         "changes",
         "columns",
+        "description",
         "inserts",
+        "plain",
         "rebuilds",
         "repeatable",
         "special",
@@ -81,6 +84,8 @@ class Plan:
         self.special = bool(sql) and verb in _sql.DDL | {"ANALYZE", "REINDEX", "VACUUM"}
         self.cached = True
         self.rebuilds = self.unlocks_schema = False
+        self.plain = False  # it changes rows, returns none, and can share a group
+        self.description: tuple[Any, ...] = ((), (), ())  # apsw's last, its names and its types
         # These two depend on the schema, and are found when first needed.
         self.columns: tuple[str, ...] | None = None
         self.repeatable: bool | None = None
@@ -116,6 +121,7 @@ class Guard:
             plan.columns = ()
         if is_rebuild(sql):
             plan.rebuilds = plan.special = True
+        plan.plain = plan.columns == () and not plan.special
         return plan
 
     def authorize(

@@ -24,6 +24,7 @@ from onewriter_broker.database.ledger import Ledger
 
 # Errors that the members before a request may have caused.
 _SHARED_TROUBLE = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_NOMEM)
+_HABITS = frozenset(("pragmas", "functions", "counters"))
 
 _log = logging.getLogger("onewriter")
 
@@ -102,6 +103,25 @@ class Requests:
             job.outcome = _wire.pack((_wire.FAILED, (*_wire.unpack(job.outcome)[1], state)))
         return ran
 
+    def run_plain(self, job: Job, first: bool, interruption: Interruption) -> Ran:
+        """`run` for a write with no options. Most are one known statement that returns no rows."""
+        executor, rowid = self._executor, job.client.rowid
+        if (found := executor.plan_plain(job)) is None:
+            return self.run(job, first, interruption)
+        plan, row = found
+        if not plan.repeatable:
+            self._ran[plan] = row
+        self.error, self.vacuum_wanted, before = None, False, self._db.total_changes()
+        try:
+            job.outcome = executor.run_plain(job, plan, row, before, interruption)
+        except Exception as error:
+            self._fail(job, error)
+            job.client.rowid, job.wrote, executor.habits.broken = rowid, False, False
+            changed = self._db.total_changes() != before
+            return self._after_failure(Ran.SPOILED if changed else Ran.DONE, first)
+        job.wrote = self._db.total_changes() != before
+        return Ran.DONE
+
     def _after_failure(self, ran: Ran, first: bool) -> Ran:
         assert self.error is not None
         if self._executor.habits.broken:
@@ -130,7 +150,7 @@ class Requests:
         special = self._survey(steps, first)
         if special and not first:
             return Ran.NEEDS_ROOM
-        if job.options or executor.habits.active:
+        if executor.habits.active or (job.options and not _HABITS.isdisjoint(job.options)):
             self._adopt_habits(job, steps, first)
         if special and _has_vacuum(steps):
             self.vacuum_wanted = len(steps) == 1
@@ -178,13 +198,12 @@ class Requests:
             return Ran.NEEDS_ROOM
         if special and _has_vacuum(steps):
             return self._fail(job, _lone_vacuum())
-        if job.options or executor.habits.active:
+        if executor.habits.active or (job.options and not _HABITS.isdisjoint(job.options)):
             self._adopt_habits(job, steps, first)
         # A drop-in client keeps what SQLite keeps, unless we may fail in fetching its rows.
-        exact = job.flags & _wire.DROP_IN
-        savepoint = special or any(
-            plan.changes and not (exact and plan.columns == ()) for plan, _, _ in steps
-        )
+        exact, savepoint = job.flags & _wire.DROP_IN, special
+        for plan, _, _ in steps:
+            savepoint = savepoint or (plan.changes and not (exact and plan.plain))
         if savepoint:
             self._connection.run("SAVEPOINT request")
         before = db.total_changes()

@@ -125,7 +125,10 @@ class Database:
             return self._checkpoint(opened, job, mode) if first else Ran.NEEDS_ROOM
         if self._keeper.health.damage and not job.ran and not first:
             return Ran.NEEDS_ROOM  # to be refused at the next begin
-        ran = opened.requests.run(job, first, interruption)
+        plain = job.op == _wire.WRITE and not job.options
+        ran = (opened.requests.run_plain if plain else opened.requests.run)(
+            job, first, interruption
+        )
         if opened.requests.vacuum_wanted:
             return self._vacuum(opened, job, interruption)
         if (error := opened.requests.error) and suggests_damage(error):

@@ -141,6 +141,7 @@ def _ends_value(tokens: Sequence[Token], index: int) -> bool:
 class Dialect(_work.Dialect):
     bind = staticmethod(values.bind)
     split = staticmethod(lexing.split)
+    plain = frozenset((bytes, type(None)))
 
     @staticmethod
     def slots_of(sql: str) -> tuple[str | None, ...]:

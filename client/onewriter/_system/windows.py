@@ -129,9 +129,9 @@ def is_running(pid: int) -> bool:
         _winapi.CloseHandle(process)
 
 
-def readable(descriptors: Iterable[int], seconds: float) -> list[int]:
+def readable(descriptors: Iterable[int], seconds: float, writable: Iterable[int] = ()) -> list[int]:
     try:
-        return select.select(list(descriptors), [], [], seconds)[0]
+        return select.select(list(descriptors), list(writable), [], seconds)[0]
     except OSError:
         return []  # another thread has closed one of them
 

@@ -32,7 +32,11 @@ class Connection(sqlite3.Connection):
         target = _targets.parse(database, given, self._onewriter_scope)
         if target is None:
             super().__init__(database, *arguments, **keywords)
-            return
+        else:
+            self._onewriter_open(target, given)
+
+    def _onewriter_open(self, target: _targets.Target, given: dict[str, Any]) -> None:
+        self._onewriter = None
         target.create()
         super().__init__(target.read_only, **{**given, "uri": True})
         self._onewriter = Engine(self, target, self._onewriter_scope)
@@ -105,7 +109,9 @@ class Connection(sqlite3.Connection):
         return made
 
     def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
-        return self._new_cursor().execute(sql, parameters)
+        return (
+            super().cursor(Cursor if self._onewriter else sqlite3.Cursor).execute(sql, parameters)
+        )
 
     def executemany(self, sql: str, rows: Iterable[Any], /) -> sqlite3.Cursor:
         return self._new_cursor().executemany(sql, rows)

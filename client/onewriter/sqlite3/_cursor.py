@@ -102,7 +102,10 @@ class Cursor(sqlite3.Cursor):
     def fetchone(self) -> Any:
         if self._rows is None:
             return super().fetchone()
-        return next(self._remaining(), None)
+        try:
+            return Cursor.__next__(self)
+        except StopIteration:
+            return None
 
     def fetchmany(self, size: Any = _END) -> list[Any]:
         size = self.arraysize if size is _END else size

@@ -346,7 +346,7 @@ class Engine:
             self.local.run("ROLLBACK")
 
     def _pragma(self, cursor: "Cursor", kind: Kind, pragma: _sql.Pragma, parameters: Any) -> None:
-        place, schema = place_of(pragma), _sql.pragma_schema(kind.sql)
+        place, schema = place_of(pragma), kind.schema
         private = schema not in ("", "main") or (pragma.value or "").lower() in self.private.names
         if private and place is not Place.BROKER:
             _natively(cursor, kind.sql, parameters)

@@ -37,6 +37,7 @@ class Kind:
             raise _SEVERAL("You can only execute one statement at a time.")
         self.verb = verb = _sql.verb(sql)
         self.pragma = _sql.pragma(sql)
+        self.schema = _sql.pragma_schema(sql) if self.pragma else ""
         self.counted = next(_sql.tokens(sql), "").upper() in _sql.DML  # so not after a WITH
         self.reads_counters = bool(_COUNTERS.search(sql))
         self.names_temp = bool(_TEMPORARY.search(sql))

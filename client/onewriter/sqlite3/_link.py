@@ -106,7 +106,7 @@ class Link:
         if isinstance(self._aborted, sqlite3.Error):
             raise rebuild(describe(self._aborted), self.path)
         outcome = self._within(op, body, options)
-        for _ in range(_MAX_REPLAYS):
+        for _ in range(_MAX_REPLAYS if outcome.error else 0):
             if not (self._lost_broker(outcome) and self._history is not None):
                 break
             if (failure := self._replay()) is None:
@@ -199,9 +199,9 @@ class Link:
     def _remember(self, op: int, body: bytes, options: Options | None, outcome: Outcome) -> None:
         assert self._history is not None
         self._history.append((op, body, options, outcome))
-        self._history_bytes += (
-            500 + len(body) + (len(_wire.pack(outcome.rows)) if outcome.rows else 0)
-        )
+        self._history_bytes += 500 + len(body)
+        if outcome.rows:
+            self._history_bytes += len(_wire.pack(outcome.rows))
         if self._history_bytes > _MAX_HISTORY:
             self._history = None
 

@@ -13,6 +13,7 @@ from onewriter.sqlite3._functions import as_sqlite_would
 from onewriter.sqlite3._kinds import Kind
 
 _LIMIT_SQL_LENGTH = 1
+_limit: Any = getattr(sqlite3.Connection, "getlimit", None)
 _serials = itertools.count()
 _execute, _fetch_all = sqlite3.Cursor.execute, sqlite3.Cursor.fetchall
 
@@ -53,8 +54,7 @@ class Local:
             self._muted, connection.text_factory = before
 
     def is_too_long(self, sql: str) -> bool:
-        limit = getattr(sqlite3.Connection, "getlimit", None)
-        return limit is not None and len(sql) > limit(self.connection, _LIMIT_SQL_LENGTH)
+        return _limit is not None and len(sql) > _limit(self._connection(), _LIMIT_SQL_LENGTH)
 
     def describe(self, cursor: sqlite3.Cursor, columns: tuple[str, ...]) -> None:
         """Give a cursor these columns and no rows. An empty statement can raise a stale error."""

@@ -2,6 +2,7 @@
 
 import enum
 import sqlite3
+from functools import lru_cache
 
 from onewriter import _sql, _wire
 from onewriter.sqlite3._local import Local
@@ -29,6 +30,7 @@ class Place(enum.Enum):
     CHECKPOINT = enum.auto()
 
 
+@lru_cache(maxsize=256)
 def place_of(pragma: _sql.Pragma) -> Place:
     name = pragma.name
     if name == "wal_checkpoint":

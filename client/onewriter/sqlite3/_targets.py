@@ -4,7 +4,7 @@ import os
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -38,11 +38,12 @@ class Target(NamedTuple):
 
     def create(self) -> None:
         """As SQLite does. Closing a file that was there before would drop this process's locks."""
-        if self.may_create:
+        if self.may_create and not os.access(self.path, os.F_OK):
             with suppress(OSError):  # opening it then gives the usual error
                 os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
 
 
+@lru_cache(maxsize=64)
 def read_only_uri(path: str) -> str:
     return f"{Path(path).as_uri()}?mode=ro"
 

@@ -78,8 +78,10 @@ def converted(
     types: Sequence[str | None],
     rows: Sequence[Row],
 ) -> Iterator[Row]:
+    if not rows:
+        return iter(())
     converters: list[Callable[[bytes], Any] | None] = [None] * len(columns)
-    if detect_types and rows:
+    if detect_types:
         converters = [_converter(detect_types, *each) for each in zip(columns, types, strict=True)]
     converting = any(converters)
 

@@ -1,18 +1,15 @@
-"""A ZeroMQ ROUTER socket: decodes what comes, sends without waiting, and notices who has left."""
+"""libzmq's ROUTER: the control socket, and every socket that is on TCP."""
 
-import os
-import socket
 import struct
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import zmq
 
-from onewriter import _system, _transport, _wire
-from onewriter._errors import Unavailable
+from onewriter import _system, _tcp, _wire
 from onewriter_broker.core.store import Delivery
+from onewriter_broker.ports.interface import BACKLOG, ENVELOPE, HIGH_WATER, LINGER, Port
 
 Context = zmq.Context[zmq.Socket[bytes]]
 
@@ -22,42 +19,20 @@ _MORE = int(zmq.SNDMORE) | _NOBLOCK
 _send: Any = zmq.backend.Socket.send
 _EVENT = struct.Struct("=HI")
 
-_HIGH_WATER = 16  # messages buffered for each peer, each way
 _MOST_IN_A_POLL = 512
-_ENVELOPE = 1 << 20  # what a message may have beside its largest request
-_LINGER_MS = 1000
 _LOOK_EVERY = 0.05
 _SECOND_LOOKS = (0.01, 0.1, 1.0)  # a disconnect is reported before the peer becomes unroutable
 
 
-def new_context(most_sockets: int) -> Context:
-    """Its I/O thread doesn't preempt a worker at each send, so replies go out in one burst."""
-    context = _transport.new_context(most_sockets)
-    with suppress(OSError, AttributeError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            try:
-                context.socket(zmq.PAIR).close()  # starts the thread, which inherits the policy
-            finally:
-                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    return context
-
-
-class Port:
-    """For one thread, but for `ring`."""
-
+class ZmqPort(Port):
     def __init__(self, context: Context, path: str, max_message: int, *, tcp: bool) -> None:
-        self.path = path
-        self.on_message: Callable[[bytes, _wire.Message], None] = lambda peer, message: None
-        self.on_malformed: Callable[[bytes, Unavailable], None] = lambda peer, error: None
-        self.on_watch: Callable[[bytes], None] | None = None
+        super().__init__(path)
         self._peers: dict[bytes, tuple[int, int]] = {}  # each one's descriptor and pid
         self._by_descriptor: dict[int, set[bytes]] = {}
         self._closed_descriptors: list[tuple[float, int]] = []
         self._look_at = 0.0
         self._socket = context.socket(zmq.ROUTER)
         self._monitor = context.socket(zmq.PAIR)
-        self._bell, self._ringer = socket.socketpair()
         try:
             self._listen(max_message, tcp)
         except BaseException:
@@ -65,7 +40,6 @@ class Port:
             raise
 
     def poll(self) -> bool:
-        """Pass on what has arrived. True if anything had."""
         receiver = self._socket
         for count in range(_MOST_IN_A_POLL):
             # Asking first is cheaper than one exception, and dearer for many messages.
@@ -83,7 +57,7 @@ class Port:
                     raise _wire.Malformed("a message has one frame")
                 message = _wire.decode(frame.bytes)
             except _wire.Malformed as problem:
-                self.on_malformed(peer, Unavailable(f"the broker refuses a message: {problem}"))
+                self._refuse(peer, problem)
                 continue
             if message[0] in (_wire.HELLO, _wire.WATCH):
                 self._meet(peer, frame)
@@ -111,7 +85,7 @@ class Port:
         return not pid or _system.is_running(pid)
 
     def suspects(self, now: float) -> list[bytes]:
-        """Peers that may have left. A disconnect names only a descriptor, and those are reused."""
+        """A disconnect names only a descriptor, and those are reused."""
         if now < self._look_at:
             return []
         self._look_at = now + _LOOK_EVERY
@@ -126,8 +100,9 @@ class Port:
         if known := self._peers.pop(peer, None):
             self._by_descriptor[known[0]].discard(peer)
 
-    def wait(self, seconds: float) -> None:
-        """Sleep until something comes. Call only after `poll` found nothing, with no send since."""
+    def wait(self, seconds: float, eager: bool = False) -> None:
+        if self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            return  # its descriptor tells only of what comes after this question
         if self._closed_descriptors:
             seconds = min(seconds, _LOOK_EVERY)
         for descriptor in _system.readable(self._descriptors, min(max(seconds, 0.0), 3600.0)):
@@ -136,34 +111,28 @@ class Port:
             elif descriptor == self._bell.fileno():
                 self._bell.recv(4096)
 
-    def ring(self) -> None:
-        """End a `wait`, from any thread."""
-        with suppress(OSError):
-            self._ringer.send(b"!")
-
     def close(self) -> None:
-        with suppress(OSError):
-            os.unlink(self.path)
+        super().close()
         with suppress(zmq.ZMQError):
             self._socket.monitor(None, 0)  # an event for a closed monitor would block ZeroMQ
         self._monitor.close(0)
-        self._socket.close(_LINGER_MS)
-        self._bell.close()
-        self._ringer.close()
+        self._socket.close(int(1000 * LINGER))
 
     def _listen(self, max_message: int, tcp: bool) -> None:
         listener = self._socket
         listener.router_mandatory = True
-        listener.sndhwm = listener.rcvhwm = _HIGH_WATER
-        listener.maxmsgsize = max_message + _ENVELOPE
-        listener.backlog = 4096
+        listener.sndhwm = listener.rcvhwm = HIGH_WATER
+        listener.maxmsgsize = max_message + ENVELOPE
+        listener.backlog = BACKLOG
         watch = f"inproc://{self.path}-{time.monotonic_ns()}"
         listener.monitor(watch, zmq.EVENT_DISCONNECTED)
         self._monitor.rcvhwm = 0
         self._monitor.connect(watch)
         self._monitor_descriptor = self._monitor.fileno()
-        _transport.bind(listener, self.path, tcp=tcp)
-        self._ringer.setblocking(False)
+        if tcp:
+            _tcp.bind(listener, self.path)
+        else:
+            listener.bind(f"ipc://{self.path}")
         self._descriptors = listener.fileno(), self._monitor_descriptor, self._bell.fileno()
 
     def _meet(self, peer: bytes, frame: Any) -> None:

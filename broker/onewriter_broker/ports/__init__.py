@@ -1,0 +1,1 @@
+"""A broker's sockets. Each is a ZeroMQ ROUTER to its clients."""

@@ -1,0 +1,144 @@
+"""ZeroMQ's framing (ZMTP 3.0, with no security) on a Unix socket, for both ends.
+
+libzmq passes each message through an I/O thread, which triples the time of a round trip. Here the
+thread that wants a message reads it, and the peer may be libzmq all the same.
+
+Ctrl-C can strike between any two lines. So bytes move between the socket and a buffer within one
+call of a built-in, and an interrupt costs at most a whole message.
+"""
+
+import socket
+from itertools import repeat
+
+_SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
+_MECHANISM = b"NULL".ljust(20, b"\0")
+_GREETING = _SIGNATURE + b"\3\0" + _MECHANISM + bytes(32)
+_MORE, _LONG, _COMMAND = 1, 2, 4
+SHORT_HEADERS = [bytes((0, size)) for size in range(256)]
+_CHUNK = 1 << 16
+_QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
+
+SEVERAL_FRAMES = b"\xc1"
+"""Stands for a message of several frames. It is never valid msgpack."""
+
+
+class Stream:
+    """Never blocks. Once `ended`, what has arrived can still be taken."""
+
+    __slots__ = (
+        "_greeted",
+        "_in_parts",
+        "_longest",
+        "_outlet",
+        "_plain",
+        "arrived",
+        "ended",
+        "reads",
+        "socket",
+        "unsent",
+        "writes",
+    )
+
+    def __init__(self, connected: socket.socket, kind: bytes, longest: int = 1 << 63) -> None:
+        self.socket = connected
+        self.arrived, self.unsent = bytearray(), bytearray(_GREETING)
+        self.ended = self._greeted = self._in_parts = self._plain = False
+        self._longest = longest
+        self._outlet = bytearray()  # libzmq hangs up on a message that comes before its READY
+        # Each `next` of these is one system call, and the moving of its bytes.
+        sent = map(connected.send, repeat(self.unsent), repeat(_QUIETLY))
+        self.writes = map(self.unsent.__delitem__, map(slice, sent))
+        self.reads = map(self.arrived.extend, map(connected.recv, repeat(_CHUNK)))
+        connected.setblocking(False)
+        self._command(b"\5READY\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind)
+
+    def __del__(self) -> None:
+        self.socket.close()
+
+    def send(self, message: bytes) -> None:
+        """What the socket doesn't take stays in `unsent`, for `flush`."""
+        size = len(message)
+        header = SHORT_HEADERS[size] if size < 256 else b"\2" + size.to_bytes(8, "big")
+        self._outlet += header + message
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            next(self.writes)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()  # reading will come to the end, after the peer's last words
+
+    def fill(self) -> bool:
+        """Read once. True if more may be waiting."""
+        arrived = self.arrived
+        before = len(arrived)
+        try:
+            next(self.reads)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        size = len(arrived) - before
+        if not size:
+            self.ended = True
+        return size == _CHUNK
+
+    def take(self) -> bytearray | bytes | None:
+        """The next whole message that has arrived."""
+        arrived = self.arrived
+        if self._plain and (end := len(arrived)) > 1 and not arrived[0] and arrived[1] + 2 == end:
+            frame = arrived[2:]  # the usual case: one short frame
+            arrived.clear()
+            return frame
+        while len(arrived) > 1 and (self._greeted or self._greet()) and len(arrived) > 1:
+            flags, start, size = arrived[0], 2, arrived[1]
+            if flags & _LONG:
+                start, size = 9, int.from_bytes(arrived[1:9], "big")
+                if size > self._longest:
+                    self._break_off()
+            if len(arrived) < (end := start + size):
+                break
+            frame = arrived[start:end]
+            if self._outlet is not self.unsent:
+                self._start_sending()
+            del arrived[:end]
+            if flags & _COMMAND:
+                if frame.startswith(b"\4PING") and not self.unsent:
+                    self._command(b"\4PONG" + frame[7:23])
+            elif flags & _MORE:
+                self._in_parts, self._plain = True, False
+            elif self._in_parts:
+                self._in_parts = False
+                return SEVERAL_FRAMES
+            else:
+                self._plain = True
+                return frame
+        return None
+
+    def _greet(self) -> bool:
+        arrived = self.arrived
+        if arrived[0] != 0xFF:
+            self._break_off()
+        if len(arrived) < len(_GREETING):
+            return False
+        if arrived[10] < 3 or arrived[12:32] != _MECHANISM:
+            self._break_off()
+            return False
+        self._greeted = True
+        del arrived[: len(_GREETING)]
+        return True
+
+    def _start_sending(self) -> None:
+        self.unsent += self._outlet
+        self._outlet = self.unsent
+        self.flush()
+
+    def _command(self, body: bytes) -> None:
+        self.unsent += bytes((_COMMAND, len(body))) + body
+        self.flush()
+
+    def _break_off(self) -> None:
+        self.ended = True
+        self.arrived.clear()

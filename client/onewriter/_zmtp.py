@@ -4,7 +4,7 @@ libzmq passes each message through an I/O thread, which triples the time of a ro
 thread that wants a message reads it, and the peer may be libzmq all the same.
 
 Ctrl-C can strike between any two lines. So bytes move between the socket and a buffer within one
-call of a built-in, and an interrupt costs at most a whole message.
+call of a built-in, and an interrupt costs only whole messages.
 """
 
 import socket
@@ -92,8 +92,12 @@ class Stream:
             frame = arrived[2:]  # the usual case: one short frame
             arrived.clear()
             return frame
-        while len(arrived) > 1 and (self._greeted or self._greet()) and len(arrived) > 1:
+        while len(arrived) > 1:
             flags, start, size = arrived[0], 2, arrived[1]
+            if flags == _GREETING[0] or not self._greeted:
+                if self._greet():
+                    continue
+                break
             if flags & _LONG:
                 start, size = 9, int.from_bytes(arrived[1:9], "big")
                 if size > self._longest:
@@ -119,7 +123,7 @@ class Stream:
 
     def _greet(self) -> bool:
         arrived = self.arrived
-        if arrived[0] != 0xFF:
+        if arrived[0] != _GREETING[0]:
             self._break_off()
         if len(arrived) < len(_GREETING):
             return False
@@ -131,8 +135,8 @@ class Stream:
         return True
 
     def _start_sending(self) -> None:
-        self.unsent += self._outlet
-        self._outlet = self.unsent
+        early, self._outlet = self._outlet, self.unsent
+        self.unsent += early
         self.flush()
 
     def _command(self, body: bytes) -> None:

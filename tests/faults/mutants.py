@@ -6,6 +6,7 @@ As a program, it runs the command line with the mutation that its first argument
 import sys
 import time
 
+from onewriter_broker.core import scheduler
 from onewriter_broker.core.group import Group
 from onewriter_broker.database import connection
 from onewriter_broker.database.keeper import Keeper
@@ -27,6 +28,10 @@ def reply_before_commit(patch):
         commit(group)
 
     patch(Group, "commit", hasty)
+
+
+def members_wait_for_the_holder(patch):
+    patch(scheduler, "_DAWDLING", 3600.0)
 
 
 def no_receipts(patch):

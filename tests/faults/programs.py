@@ -13,7 +13,29 @@ class Interrupted(Exception):
     """Ctrl-C, which leaves the outcome open."""
 
 
-def program(name, random, outcomes, count):
+class Lock:
+    """One of the application's own, taken inside a transaction and held until that has ended.
+
+    With direct SQLite nobody waits for it. With shared commits, the next transaction does, while
+    the one that has it waits for their commit.
+    """
+
+    def __init__(self):
+        self.holder, self.longest_wait = None, 0.0
+
+    def take(self, tag):
+        waited = 0.0
+        while self.holder:
+            yield 0.005
+            waited += 0.005
+        self.holder, self.longest_wait = tag, max(self.longest_wait, waited)
+
+    def release(self, tag):
+        if self.holder == tag:
+            self.holder = None
+
+
+def program(name, random, outcomes, count, lock):
     numbers = iter(range(10**6))
 
     def new_tag():
@@ -27,7 +49,7 @@ def program(name, random, outcomes, count):
                 [new_tag() for _ in range(random.choice([1, 1, 4]))], random, outcomes
             )
         else:
-            yield from _transaction(new_tag(), random, outcomes)
+            yield from _transaction(new_tag(), random, outcomes, lock)
 
 
 def _writes(tags, random, outcomes):
@@ -45,7 +67,7 @@ def _writes(tags, random, outcomes):
         outcomes[tag] = _failure(call.error) if call.error else Outcome(APPLIED, call.results[2][1])
 
 
-def _transaction(tag, random, outcomes):
+def _transaction(tag, random, outcomes, lock):
     begin = Call(_wire.BEGIN)
 
     def send(call):
@@ -67,6 +89,8 @@ def _transaction(tag, random, outcomes):
             yield twist
         elif twist:
             yield [Call(_wire.STATEMENTS, 0, begin.number, _work.SQLITE.body_of(twist, ()))]
+        if random.random() < 0.5:
+            yield from lock.take(tag)
         yield from run(model.SET, (count + 1,))
         rowid = (yield from run(*model.half(tag, 1, count)))[1]
         if random.random() < 0.15:
@@ -84,6 +108,8 @@ def _transaction(tag, random, outcomes):
                 return
     except Interrupted:
         return
+    finally:
+        lock.release(tag)
 
 
 def _failure(error):

@@ -47,6 +47,25 @@ def test_in_calm_weather_shared_commits_abort_no_innocent_transaction(tmp_path, 
     assert reasons == {"an earlier st", "it was silent"}
 
 
+def longest_wait_for_the_lock(parent, seeds):
+    longest = 0.0
+    for seed in seeds:
+        with new_world(parent, seed, clients=6) as world:
+            world.run()
+            world.check(power_cut=False)
+            longest = max(longest, world.lock.longest_wait)
+    return longest
+
+
+def test_a_committer_that_holds_a_lock_stalls_the_next_transaction_briefly(tmp_path, scale):
+    assert 0 < longest_wait_for_the_lock(tmp_path, range(scale(20, 500))) < 0.05
+
+
+def test_it_catches_that_deadlock(tmp_path, monkeypatch):
+    mutants.members_wait_for_the_holder(monkeypatch.setattr)
+    assert longest_wait_for_the_lock(tmp_path, range(20)) > 1
+
+
 @pytest.mark.parametrize(
     "mutate", [mutants.reply_before_commit, mutants.no_receipts, mutants.synchronous_normal]
 )

@@ -19,7 +19,7 @@ from onewriter_broker.settings import Settings
 from onewriter_broker.tenancy import Tenancy
 from tests.faults import model
 from tests.faults.disk import Disk
-from tests.faults.programs import Interrupted, program
+from tests.faults.programs import Interrupted, Lock, program
 
 _TICK = 0.1
 
@@ -61,7 +61,7 @@ class World:
         self.random = random.Random(seed)
         self.now, self.outcomes, self.clients = 1.0, {}, []
         self.restarts = self.reruns = 0
-        self.restarting = True
+        self.restarting, self.lock = True, Lock()
         self._events, self._serial = [], itertools.count()
         with closing(apsw.Connection(path)) as db:
             db.execute("PRAGMA journal_mode=WAL;" + model.SCHEMA).fetchall()
@@ -188,7 +188,7 @@ class Client:
         self._world, self._broker, self._calls = world, None, None
         identity = {"client": name.encode(), "process": name.encode(), "program": name}
         self._session = Session(world.path, {**identity, "pid": 1, "sqlite": 10**9}, None)
-        self._program = program(name, world.random, world.outcomes, count)
+        self._program = program(name, world.random, world.outcomes, count, world.lock)
         self._links = (f"{name}/{number}".encode() for number in itertools.count())
         world.after(0, self._resume)
         world.after(0, self._tick)
@@ -237,10 +237,12 @@ class Client:
             world.after(wanted, self._resume)
             return
         self._calls, timeout = wanted, world.weather.timeout
+        deadline = world.now + timeout
         if message := session.add_alone(wanted[0], 1, world.now, timeout):
             self._send(self._broker, self.peer, message)
         for call in wanted[1:] if message else wanted:
-            session.add(call, 1, world.now + timeout)
+            if not (call.flags & _wire.PIPELINED and session.add_behind(call, 1, deadline)):
+                session.add(call, 1, deadline)
         if world.chance(world.weather.interrupted):
             world.after(world.random.uniform(0, 0.002), self._interrupt, wanted)
         self._serve()

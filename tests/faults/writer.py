@@ -1,5 +1,6 @@
 """A client for the kill tests. It writes down each request before sending it, then its outcome."""
 
+import fcntl
 import itertools
 import json
 import os
@@ -15,6 +16,8 @@ def main(home, name, report):
     choose = random.Random(name)
     db = onewriter.connect(f"{home}/a.db", timeout=600, autostart=False)
     journal = os.open(report, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    lock = os.open(f"{home}/lock", os.O_WRONLY | os.O_CREAT)
 
     def note(*fields):
         os.write(journal, json.dumps(fields).encode() + b"\n")
@@ -34,10 +37,15 @@ def main(home, name, report):
         return db.batch(model.batch(tag) + wrecker, key=key)[2].lastrowid
 
     def transaction(tag):
-        with db.transaction() as tx:
-            count = tx.query(model.READ)[0][0]
-            tx.batch([model.half(tag, 0), (model.SET, (count + 1,))])
-            return tx.execute(*model.half(tag, 1, count)).lastrowid
+        try:
+            with db.transaction() as tx:
+                count = tx.query(model.READ)[0][0]
+                if choose.random() < 0.5:  # the next transaction may want it before the commit
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                tx.batch([model.half(tag, 0), (model.SET, (count + 1,))])
+                return tx.execute(*model.half(tag, 1, count)).lastrowid
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
     def append(tag):
         padding = "x" * choose.choice([0, 0, 20_000])

@@ -19,6 +19,7 @@ from onewriter_broker.settings import Settings
 
 _SAMPLES = 5
 _LIVELY = 0.001  # a holder that was served this recently is about to send more
+_PROMPT = 0.00025  # so is a lone client whose last request came this soon after a reply
 
 _log = logging.getLogger("onewriter")
 
@@ -137,11 +138,15 @@ class Worker:
 
     def _serve(self) -> None:
         scheduler, port, store, clock = self._scheduler, self.port, self._store, time.monotonic
-        wake = 0.0
+        wake, slept = 0.0, _LIVELY
         while not scheduler.finished:
             if wake > (now := clock()):
                 holder = scheduler.holder.current
-                port.wait(wake - now, holder is not None and now - holder.heard < _LIVELY)
+                if holder:
+                    port.wait(wake - now, now - holder.heard < _LIVELY)
+                else:
+                    port.wait(wake - now, slept < _PROMPT and scheduler.group.last_size == 1)
+                    slept = clock() - now
             port.poll()
             now = clock()
             for peer in port.suspects(now):

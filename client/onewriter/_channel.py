@@ -17,7 +17,7 @@ from onewriter import _system, _wire
 from onewriter._errors import rebuild
 from onewriter._zmtp import SHORT_HEADERS, Stream
 
-MOMENT_MS = 25
+MOMENT_MS = 100
 
 
 class Channel(ABC):

@@ -45,6 +45,7 @@ class Group:
         self.doubted: list[Job] = []  # queued jobs that may have been applied already
         self.totals = Totals()
         self.commit_took = 0.0  # a moving average
+        self.last_size = 0
         self._bytes = 0
         self._path = path
         self._store = store
@@ -66,7 +67,7 @@ class Group:
 
     def commit(self) -> None:
         members, self.members, self.open = self.members, [], False
-        entries = _entries(members)
+        entries, self.last_size = _entries(members), len(members)
         keep_until = max([job.deadline for job in members], default=0.0) + KEEP_PAST_DEADLINE
         ledger, began = self._store.ledger, self._clock()
         try:

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 import onewriter
+from onewriter_broker.database import inodes
 from tests.broker import live_files
 from tests.support import column, eventually, file_status, kill_broker
 
@@ -87,6 +88,18 @@ def test_deleted_sidecars_lose_nothing(db, path, suffixes):
     db.execute(INSERT, ("after",))
     assert values(db) == ["before", "after"]
     assert live_files.rows(path, VALUES) == [["before"], ["after"]]
+
+
+@pytest.mark.parametrize("statx", [inodes._statx, None, lambda *arguments: -1])
+def test_an_inode_is_found_however_it_can_be_asked_for(tmp_path, monkeypatch, statx):
+    monkeypatch.setattr(inodes, "_statx", statx)
+    name = tmp_path / os.fsdecode(b"caf\xc3\xa9")
+    inode_at = inodes.InodeAt(str(name))
+    assert inode_at() == 0
+    name.symlink_to(tmp_path)
+    assert inode_at() == name.lstat().st_ino != tmp_path.stat().st_ino
+    name.unlink()
+    assert inode_at() == 0
 
 
 def test_a_transaction_whose_file_was_replaced_is_not_acknowledged(db, path):

@@ -280,9 +280,15 @@ class Scheduler:
         self.last_active = now
         if self.holder.current and self.holder.current.seated:
             return 0.0
-        if group.open and (queue or not added):
+        if group.open and (queue or not added or self._is_alone()):
             group.commit()
         return 0.0
+
+    def _is_alone(self) -> bool:
+        """Whether the one member's client is the only one, and waits, so that nothing can come."""
+        members = self.group.members
+        lone = len(members) == len(self.roster.by_peer) == 1
+        return lone and not members[0].flags & _wire.PIPELINED
 
     def _admits(self, job: Job, now: float) -> bool:
         if self._store.sealed:

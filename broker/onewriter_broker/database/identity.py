@@ -17,6 +17,7 @@ from typing import NamedTuple
 import apsw
 
 from onewriter import _system
+from onewriter_broker.database.inodes import InodeAt
 
 _INDEX = struct.Struct("=8xI2xHII8x8s56xI28xI")  # as in SQLite's "WAL-mode File Format"
 INDEX_HEADERS = 96
@@ -68,6 +69,7 @@ class Identity:
         self._sampled_page = 0
         self.seen: Index | None = None
         self._db = db
+        self._at_wal_path, self._at_shm_path = InodeAt(self.wal_path), InodeAt(self.shm_path)
         self._signature = signature(path)
         self._sample: int | None = None
         self.inode = self._signature[0]
@@ -97,8 +99,7 @@ class Identity:
             return Verdict.MOVED
         if self._shm < 0:
             return Verdict.SAME  # with a rollback journal, SQLite notices new content itself
-        sidecars = signature(self.wal_path)[0], signature(self.shm_path)[0]
-        if sidecars != (self.wal_inode, self.shm_inode):
+        if self._at_wal_path() != self.wal_inode or self._at_shm_path() != self.shm_inode:
             return Verdict.SIDECAR_LOST
         if now == self._signature:
             self.seen = index

@@ -1,10 +1,15 @@
 """Lost, late and repeated messages, Ctrl-C, and brokers that stop or die, against the model."""
 
-from collections import Counter
+import itertools
+from collections import Counter, deque
+from functools import partial
 
 import pytest
 
+from onewriter import _wire, _work
+from onewriter._session import Call
 from onewriter_broker.core.holder import Holder
+from onewriter_broker.core.stragglers import Stragglers
 from tests.faults import mutants
 from tests.faults.model import Violation
 from tests.faults.world import Weather, new_world
@@ -28,8 +33,10 @@ def simulate(parent, seeds, weather):
     return totals
 
 
-def test_with_patient_clients_every_outcome_is_known(tmp_path, scale, first_seed):
-    totals = simulate(tmp_path, range(first_seed, first_seed + scale(40, 2000)), Weather(**ROUGH))
+@pytest.mark.parametrize("commit_seconds", [0, 0.004])
+def test_with_patient_clients_every_outcome_is_known(tmp_path, scale, first_seed, commit_seconds):
+    weather = Weather(**ROUGH, commit_seconds=commit_seconds)
+    totals = simulate(tmp_path, range(first_seed, first_seed + scale(30, 1000)), weather)
     assert min(totals[kind] for kind in ("applied", "refused", "restarts", "reruns")) > 0
     assert totals["unknown"] == totals["open"] == 0
 
@@ -45,6 +52,50 @@ def test_in_calm_weather_shared_commits_abort_no_innocent_transaction(tmp_path, 
     monkeypatch.setattr(Holder, "_rolled_back", lambda *a: reasons.add(a[1][:13]) or explain(*a))
     assert simulate(tmp_path, range(scale(20, 500)), Weather())["reruns"]
     assert reasons == {"an earlier st", "it was silent"}
+
+
+def commits_for(parent, programs):
+    """How many commits, and how many seconds, the programs took on a disk that syncs in 10 ms."""
+    with new_world(parent, 0, Weather(commit_seconds=0.01), clients=len(programs)) as world:
+        for client, its_own in zip(world.clients, programs, strict=True):
+            client.program = its_own
+        began = world.now
+        world.run()
+        return world.broker.scheduler.group.totals.groups, world.now - began
+
+
+def writes(count, before=lambda: (), after=lambda: None):
+    body = _work.SQLITE.body_of("UPDATE counter SET n = n + 1", ())
+    for _ in range(count):
+        yield from before()
+        yield [Call(_wire.WRITE, body=body)]
+        after()
+
+
+def test_busy_clients_on_a_slow_disk_do_not_split_into_cohorts(tmp_path, monkeypatch):
+    def crowd():
+        # Each thinks for 2 ms between writes, and half of them begin during the others' commit.
+        return [itertools.chain([0.105 * (n % 2)], writes(100, lambda: [0.002])) for n in range(4)]
+
+    assert commits_for(tmp_path, crowd())[0] < 120
+    monkeypatch.setattr(Stragglers, "wait_until", lambda self: 0.0)
+    assert commits_for(tmp_path, crowd())[0] > 180
+
+
+@pytest.mark.parametrize("connections", [1, 2])
+def test_one_write_at_a_time_waits_for_no_straggler(tmp_path, monkeypatch, connections):
+    def in_turns():
+        turn = deque(range(connections))
+
+        def wait_for(number):
+            while turn[0] != number:
+                yield 0.0002
+
+        return [writes(300, partial(wait_for, n), turn.rotate) for n in range(connections)]
+
+    seconds = commits_for(tmp_path, in_turns())[1]
+    monkeypatch.setattr(Stragglers, "wait_until", lambda self: 0.0)
+    assert seconds < 1.02 * commits_for(tmp_path, in_turns())[1]
 
 
 def longest_wait_for_the_lock(parent, seeds):

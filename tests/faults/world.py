@@ -26,7 +26,7 @@ _TICK = 0.1
 
 @dataclass
 class Weather:
-    """Each is the chance of its event: for a message, for a call, or for a broker's round."""
+    """Those before `timeout` are chances: for a message, for a call, or for a broker's round."""
 
     lost: float = 0.0
     late: float = 0.0
@@ -35,6 +35,7 @@ class Weather:
     killed: float = 0.0
     stopped: float = 0.0
     timeout: float = 600.0
+    commit_seconds: float = 0.0
 
 
 @contextmanager
@@ -71,7 +72,10 @@ class World:
         return self.random.random() < probability
 
     def after(self, delay, action, *arguments):
-        heapq.heappush(self._events, (self.now + delay, next(self._serial), action, arguments))
+        self.at(self.now + delay, action, *arguments)
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self._events, (time, next(self._serial), action, arguments))
 
     def carry(self, message, deliver):
         packed = _wire.pack(message)
@@ -81,9 +85,17 @@ class World:
 
     def run(self, until=lambda: False):
         while not (all(client.finished for client in self.clients) or until()):
-            self.now, _, action, arguments = heapq.heappop(self._events)
-            model.require(self.now < 50_000, "no progress")
-            action(*arguments)
+            self._step()
+
+    def pass_time(self, until):
+        while self._events[0][0] < until:
+            self._step()
+        self.now = until
+
+    def _step(self):
+        self.now, _, action, arguments = heapq.heappop(self._events)
+        model.require(self.now < 50_000, "no progress")
+        action(*arguments)
 
     def restart(self):
         self.restarts += 1
@@ -104,7 +116,7 @@ class Broker:
 
     def __init__(self, world):
         self.alive, self.links = True, {}
-        self._world, self._wake = world, float("inf")
+        self._world, self._wake, self._busy_until = world, float("inf"), 0.0
         self._tenancy, settings = Tenancy(), Settings(hold_timeout=2.0)
 
         def clock():
@@ -112,7 +124,15 @@ class Broker:
 
         self._store = Database(world.path, settings, self._tenancy, clock)
         self._store.open()
-        self._scheduler = Scheduler(
+        commit = self._store.commit
+
+        def slowly(*arguments):
+            self._busy_until = world.now + world.weather.commit_seconds
+            world.pass_time(self._busy_until)
+            commit(*arguments)
+
+        self._store.commit = slowly
+        self.scheduler = Scheduler(
             world.path, self._store, self, settings, clock, world.random.uniform
         )
 
@@ -131,15 +151,17 @@ class Broker:
         return False
 
     def receive(self, peer, packed):
-        if self.alive:
-            self._scheduler.receive(peer, _wire.decode(packed))
+        if self._world.now < self._busy_until:
+            self._world.at(self._busy_until, self.receive, peer, packed)
+        elif self.alive:
+            self.scheduler.receive(peer, _wire.decode(packed))
             self._wake_in(0)
 
     def die(self):
         if not self.alive:
             return
         self.alive, world = False, self._world
-        world.reruns += self._scheduler.group.totals.reruns
+        world.reruns += self.scheduler.group.totals.reruns
         world.disk.halted = True
         keeper = self._store._keeper
         keeper.health.cancel()
@@ -162,7 +184,7 @@ class Broker:
             world.after(at - world.now, self._advance, at)
 
     def _advance(self, at):
-        world, scheduler = self._world, self._scheduler
+        world, scheduler = self._world, self.scheduler
         if not self.alive or at != self._wake:
             return
         self._wake = float("inf")
@@ -188,7 +210,7 @@ class Client:
         self._world, self._broker, self._calls = world, None, None
         identity = {"client": name.encode(), "process": name.encode(), "program": name}
         self._session = Session(world.path, {**identity, "pid": 1, "sqlite": 10**9}, None)
-        self._program = program(name, world.random, world.outcomes, count, world.lock)
+        self.program = program(name, world.random, world.outcomes, count, world.lock)
         self._links = (f"{name}/{number}".encode() for number in itertools.count())
         world.after(0, self._resume)
         world.after(0, self._tick)
@@ -229,7 +251,7 @@ class Client:
     def _resume(self, error=None):
         world, session = self._world, self._session
         try:
-            wanted = self._program.throw(error) if error else next(self._program)
+            wanted = self.program.throw(error) if error else next(self.program)
         except StopIteration:
             self.finished = True
             return

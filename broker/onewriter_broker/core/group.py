@@ -14,6 +14,7 @@ from onewriter_broker.core.jobs import Client, Job
 from onewriter_broker.core.receipts import KEEP_PAST_DEADLINE, Entry
 from onewriter_broker.core.roster import Roster
 from onewriter_broker.core.store import CommitFailed, Store
+from onewriter_broker.core.stragglers import Stragglers
 
 MAX_MEMBERS = 2048
 MAX_BYTES = 8 << 20
@@ -46,6 +47,7 @@ class Group:
         self.totals = Totals()
         self.commit_took = 0.0  # a moving average
         self.last_size = 0
+        self.stragglers = Stragglers()
         self._bytes = 0
         self._path = path
         self._store = store
@@ -75,8 +77,9 @@ class Group:
         except CommitFailed as failure:
             self._recover(members, failure, ledger)
             return
+        now = self._clock()
+        took = now - began
         if entries:
-            took = self._clock() - began
             self.commit_took += (took - self.commit_took) / 8
             self.totals.commit_seconds += took
             self.totals.groups += 1
@@ -84,6 +87,7 @@ class Group:
         answer = self._roster.answer
         for job in members:
             answer(job, job.outcome)
+        self.stragglers.committed(members, now, min(took, self.commit_took))
 
     def undo(self) -> None:
         """Roll back, and have the members run again."""

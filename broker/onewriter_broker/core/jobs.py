@@ -27,6 +27,7 @@ class Client:
         self.resend_at = self.resend_gap = 0.0
         self.aborted: tuple[int, str] = (0, "")  # its last aborted transaction, and why
         self.solitary = 0  # this many of its next transactions start a group of their own
+        self.answered = float("-inf")  # when it last had a member in a slow commit
         self.gone = False
 
     def __str__(self) -> str:

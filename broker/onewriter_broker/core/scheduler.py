@@ -75,6 +75,7 @@ class Scheduler:
         client = self.roster.by_peer.get(peer)
         if kind == _wire.REQUESTS and client and not client.gone:
             self.last_active = now
+            self.group.stragglers.awaited.discard(client)
             self.roster.confirm(client, message[1])
             self._enqueue(self.roster.accept(client, message[2], message[3]), now)
         elif kind == _wire.HELLO:
@@ -281,6 +282,9 @@ class Scheduler:
         if self.holder.current and self.holder.current.seated:
             return 0.0
         if group.open and (queue or not added or self._is_alone()):
+            may_wait = group.members and not queue and not self._store.sealed
+            if may_wait and now < (until := min(group.stragglers.wait_until(), group.full_at)):
+                return until
             group.commit()
         return 0.0
 

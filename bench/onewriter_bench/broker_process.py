@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from onewriter_bench import interrupts
+from onewriter_bench import interrupts, memory
 from onewriter_bench.failure import BenchError
 
 _COMMAND = (sys.executable, "-m", "onewriter_broker")
@@ -42,6 +42,10 @@ class BrokerProcess:
     def require_alive(self) -> None:
         if self._process.poll() is not None:
             raise self._exit_error()
+
+    def probe(self) -> int | None:
+        self.require_alive()
+        return memory.rss_bytes(self._process.pid) if memory.MEASURABLE else None
 
     def pid(self) -> int:
         return int(json.loads(self._ask("status", "--json"))["pid"])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from onewriter_bench.plan import Plan
+
 
 class _BenchCommand(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -81,6 +83,19 @@ def _known_workloads(
     is_flag=True,
     help="Add a private PostgreSQL server, through plain psycopg, to the inserts and the claims.",
 )
+@click.option(
+    "--size",
+    metavar="MB",
+    type=click.IntRange(1, 1_000_000),
+    default=Plan.size_mb,
+    help="The size of the database in the workload `large`.",
+)
+@click.option(
+    "--chart",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also draw the ratios, as .svg, .png or .pdf. Needs onewriter[chart].",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def bench(
     workloads: tuple[str, ...],
@@ -90,6 +105,8 @@ def bench(
     sync_delay: float,
     directory: Path | None,
     postgres: bool,
+    size: int,
+    chart: Path | None,
     as_json: bool,
 ) -> None:
     """Compare onewriter with direct SQLite on this machine.
@@ -105,8 +122,8 @@ def bench(
     import json
 
     from onewriter_bench import disk, interrupts
+    from onewriter_bench.chart import draw_chart, require_drawable
     from onewriter_bench.failure import BenchError
-    from onewriter_bench.plan import Plan
     from onewriter_bench.report import print_report
     from onewriter_bench.suite import run_suite
     from onewriter_broker.printable import printable
@@ -118,13 +135,17 @@ def bench(
             "a sync costs nothing; use --dir to measure a disk",
             err=True,
         )
+    plan = Plan(workloads, clients, seconds, repeats, sync_delay, postgres, size)
     try:
+        if chart:
+            require_drawable(chart, plan)
         with interrupts.unwinding():
-            plan = Plan(workloads, clients, seconds, repeats, sync_delay, postgres)
             results = run_suite(plan, directory)
+        if as_json:
+            click.echo(json.dumps(dataclasses.asdict(results), indent=2))
+        else:
+            print_report(results)
+        if chart:
+            draw_chart(results, chart)
     except BenchError as error:
         raise click.ClickException(str(error)) from error
-    if as_json:
-        click.echo(json.dumps(dataclasses.asdict(results), indent=2))
-    else:
-        print_report(results)

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from onewriter_bench.crew import ClientReport, Job, run_clients
 from onewriter_bench.disk import scratch_directory
 from onewriter_bench.failure import BenchError
 from onewriter_bench.figures import Figures, figures_of, median_figures
+from onewriter_bench.memory import peaks_mb
+from onewriter_bench.meter import clock
 from onewriter_bench.plan import Plan
 from onewriter_bench.progress import Progress
 from onewriter_bench.workloads.interface import Workload
@@ -63,10 +65,12 @@ def _run(job: Job, sync_delay_ms: float, progress: Progress) -> Figures:
     with job.contender.inspect(job.directory) as session:
         job.workload.prepare(session)
 
-    with job.contender.serve(job.directory) as require_alive:
+    samples: list[tuple[float, int]] = []
+    with job.contender.serve(job.directory) as probe:
 
         def watch() -> None:
-            require_alive()
+            if resident := probe():
+                samples.append((clock(), resident))
             progress.tick()
 
         reports = run_clients(job, watch)
@@ -78,7 +82,7 @@ def _run(job: Job, sync_delay_ms: float, progress: Progress) -> Figures:
     if not figures.writes:
         raise BenchError(f"no write succeeded; the first error was {figures.first_error}")
     _require_synced(reports, sync_delay_ms)
-    return figures
+    return replace(figures, broker_mb=peaks_mb(samples))
 
 
 def _require_synced(reports: Sequence[ClientReport], sync_delay_ms: float) -> None:

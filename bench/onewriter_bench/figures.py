@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from statistics import median
 
@@ -30,6 +30,8 @@ class Figures:
     first_error: str | None
     # Only where some clients just read.
     read_waits: Waits | None
+    # The broker's peak resident memory in each tenth of the run.
+    broker_mb: list[float] = field(default_factory=list)
 
 
 def figures_of(tallies: Sequence[Tally], window: float) -> Figures:
@@ -53,7 +55,7 @@ def figures_of(tallies: Sequence[Tally], window: float) -> Figures:
 
 
 def median_figures(runs: Sequence[Figures]) -> Figures:
-    """Each figure's median. The counts and `seconds` are totals, so that no error is hidden."""
+    """Each figure's median. The counts and `seconds` are totals, and memory is the worst run's."""
     read_waits = [run.read_waits for run in runs if run.read_waits]
     return Figures(
         writes=sum(run.writes for run in runs),
@@ -65,6 +67,7 @@ def median_figures(runs: Sequence[Figures]) -> Figures:
         errors=sum(run.errors for run in runs),
         first_error=_first(run.first_error for run in runs),
         read_waits=_median_waits(read_waits) if read_waits else None,
+        broker_mb=max((run.broker_mb for run in runs), key=lambda peaks: max(peaks, default=0)),
     )
 
 

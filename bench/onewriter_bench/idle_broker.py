@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,9 @@ from onewriter_bench.broker_process import running_broker
 from onewriter_bench.contenders.brokered import Brokered
 from onewriter_bench.disk import scratch_directory
 from onewriter_bench.failure import BenchError
+from onewriter_bench.memory import rss_bytes
 from onewriter_bench.plan import Plan
 from onewriter_bench.progress import Progress
-
-# Another process's memory is read from /proc.
-MEASURABLE = sys.platform == "linux"
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,3 @@ def cpu_seconds(pid: int) -> float:
     if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock_id)):
         raise BenchError(f"can't read the processor time of process {pid}: {os.strerror(error)}")
     return time.clock_gettime(clock_id.value)
-
-
-def rss_bytes(pid: int) -> int:
-    pages = Path(f"/proc/{pid}/statm").read_text().split()[1]
-    return int(pages) * os.sysconf("SC_PAGE_SIZE")

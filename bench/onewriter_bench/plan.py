@@ -11,3 +11,4 @@ class Plan:
     repeats: int
     sync_delay_ms: float
     postgres: bool = False
+    size_mb: int = 20

@@ -92,6 +92,8 @@ def _writes_notes(standings: Sequence[Standing]) -> str:
         "least: the least-served client's share of the mean. ratio: writes/s over the first row's.",
         "After each run, the data matched the acknowledged writes exactly.",
     ]
+    if peaks := [(max(mb), each.workload) for each in standings if (mb := each.figures.broker_mb)]:
+        lines.append("The broker's resident memory peaked at {:.1f} MB, in {}.".format(*max(peaks)))
     for standing in standings:
         label, figures = f"{standing.workload}, {standing.contender}", standing.figures
         if figures.read_waits:

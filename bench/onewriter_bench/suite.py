@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onewriter_bench import idle_broker, postgres_server
+from onewriter_bench import memory, postgres_server
 from onewriter_bench.contest import Standing, hold_contest
 from onewriter_bench.disk import scratch_directory
 from onewriter_bench.failure import BenchError
@@ -34,10 +34,10 @@ class Results:
 def run_suite(plan: Plan, parent: Path) -> Results:
     if plan.postgres and (obstacle := postgres_server.obstacle()):
         raise BenchError(f"--postgres: {obstacle}")
-    workloads = [workload for workload in WORKLOADS if workload.name in plan.workloads]
+    workloads = [each.fitted(plan) for each in WORKLOADS if each.name in plan.workloads]
     reads = "reads" in plan.workloads
     watch = "watch" in plan.workloads
-    idle = "idle" in plan.workloads and idle_broker.MEASURABLE
+    idle = "idle" in plan.workloads and memory.MEASURABLE
     steps = (
         plan.repeats * sum(len(workload.field(plan)) for workload in workloads)
         + reads

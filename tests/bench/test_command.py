@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
@@ -37,8 +38,9 @@ def run(contender, directory, *flags):
     return done
 
 
-def test_every_workload_runs_on_both_contenders(tmp_path):
-    done = run(None, tmp_path, "--json")
+def test_every_workload_runs_on_both_contenders(tmp_path, tmp_path_factory):
+    chart = tmp_path_factory.mktemp("chart") / "ratios.svg"
+    done = run(None, tmp_path, "--json", "--size", "1", "--chart", chart)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     rows = {(row["workload"], row["contender"]): row for row in results["writes"]}
@@ -53,6 +55,11 @@ def test_every_workload_runs_on_both_contenders(tmp_path):
     assert [rates["ratio"] > 0 for rates in results["reads"]] == [True, True]
     if sys.platform == "linux":
         assert results["idle"]["rss_mb"] > 1
+        assert min(rows["insert", "onewriter"]["figures"]["broker_mb"]) > 1
+    assert rows["insert", "direct"]["figures"]["broker_mb"] == []
+    words = {word.strip() for word in ElementTree.parse(chart).getroot().itertext()}
+    for workload in WORKLOADS:
+        assert {workload.name, f"{rows[workload.name, 'onewriter']['ratio']:.2f}x"} <= words
 
 
 @linux_only
@@ -183,6 +190,22 @@ def test_a_mishap_leaves_no_process_or_directory(tmp_path, long_run, mishap, sta
 def test_bad_flags_are_named(flags, complaint):
     result = CliRunner().invoke(bench, flags)
     assert result.exit_code == 2
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["ratios.txt"], "must end in one of .svg, .png, .pdf"),
+        (["no-such-place/ratios.svg"], "there is no directory no-such-place"),
+        (["ratios.svg", "-w", "reads"], "none was chosen"),
+        (["ratios.svg"], "pip install 'onewriter[chart]'"),
+    ],
+)
+def test_a_chart_that_cannot_be_drawn_is_refused_before_the_run(monkeypatch, flags, complaint):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = CliRunner().invoke(bench, ["--chart", *flags])
+    assert (result.exit_code, result.stdout) == (1, "")
     assert complaint in result.stderr
 
 

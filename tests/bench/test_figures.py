@@ -8,6 +8,7 @@ import pytest
 from onewriter_bench.contest import Standing
 from onewriter_bench.figures import Waits, figures_of, median_figures
 from onewriter_bench.machine import describe_machine
+from onewriter_bench.memory import peaks_mb
 from onewriter_bench.meter import Tally
 from onewriter_bench.plan import Plan
 from onewriter_bench.report import print_report
@@ -38,6 +39,14 @@ def test_medians_hide_no_error(figures):
     middle = median_figures(runs)
     assert (middle.writes_per_second, middle.errors) == (70, 1)
     assert middle.first_error == "TimeoutError: late"
+
+
+def test_memory_is_the_peak_of_each_tenth_in_the_worst_run(figures):
+    samples = [(second, 9_000_000 if second == 35 else 1_000_000) for second in range(101)]
+    assert peaks_mb(samples) == [1, 1, 1, 9, 1, 1, 1, 1, 1, 1]
+    assert peaks_mb(samples[:1]) == [1]
+    runs = [replace(figures, broker_mb=peaks) for peaks in ([5, 5], [1, 9], [2, 2])]
+    assert median_figures(runs).broker_mb == [1, 9]
 
 
 def test_large_figures_fit_one_line_of_100_columns(figures, tmp_path, capsys):

@@ -40,6 +40,8 @@ def play(workload, session):
             "INSERT INTO events SELECT NULL, client, sequence, body FROM events WHERE id = 5",
             "events .*: 1 unexpected",
         ),
+        ("large", "DELETE FROM messages WHERE client = 1", "the messages differ"),
+        ("large", "DELETE FROM messages WHERE id = 1", "the counts of messages differ"),
         ("claim-batch", "UPDATE claims SET client = 3 WHERE id = 1", "the claims differ"),
         ("claim-interactive", "UPDATE tasks SET owner = NULL WHERE id = 2", "the tasks differ"),
         ("board", "DELETE FROM events WHERE id = 1", "the events differ"),

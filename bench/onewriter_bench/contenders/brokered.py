@@ -11,6 +11,7 @@ from onewriter_bench.contenders.direct import DATABASE, Direct
 from onewriter_bench.contenders.interface import (
     Contender,
     Parameters,
+    Probe,
     Rows,
     SqlSession,
     Statement,
@@ -20,9 +21,9 @@ from onewriter_bench.meter import Pending
 
 
 @contextmanager
-def serving(directory: Path) -> Iterator[Callable[[], None]]:
+def serving(directory: Path) -> Iterator[Probe]:
     with running_broker(directory) as broker:
-        yield broker.require_alive
+        yield broker.probe
 
 
 class BrokeredSession:
@@ -50,7 +51,7 @@ class Brokered(Contender[SqlSession]):
     def inspect(self, directory: Path) -> AbstractContextManager[SqlSession]:
         return Direct().inspect(directory)
 
-    def serve(self, directory: Path) -> AbstractContextManager[Callable[[], None]]:
+    def serve(self, directory: Path) -> AbstractContextManager[Probe]:
         return serving(directory)
 
     @contextmanager

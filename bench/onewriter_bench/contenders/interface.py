@@ -13,6 +13,8 @@ Session = TypeVar("Session", covariant=True)
 Parameters = tuple[int | str | None, ...]
 Statement = tuple[str, Parameters]
 Rows = Sequence[Any]
+# Raises once a server has died. Until then, a broker's gives its resident bytes.
+Probe = Callable[[], int | None]
 
 
 class Contender(ABC, Generic[Session]):
@@ -26,8 +28,8 @@ class Contender(ABC, Generic[Session]):
     def inspect(self, directory: Path) -> AbstractContextManager[Session]:
         """A session that bypasses the product: to fill the store before `serve`, check it after."""
 
-    def serve(self, directory: Path) -> AbstractContextManager[Callable[[], None]]:
-        """Run the server, if there is one. Gives a function that raises once it has died."""
+    def serve(self, directory: Path) -> AbstractContextManager[Probe]:
+        """Run the server, if there is one."""
         return nullcontext(lambda: None)
 
     @abstractmethod

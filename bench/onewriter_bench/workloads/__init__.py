@@ -8,6 +8,7 @@ from onewriter_bench.workloads.board import Board
 from onewriter_bench.workloads.claims import BatchClaims, InteractiveClaims
 from onewriter_bench.workloads.inserts import Inserts, LoneInserts, PipelinedInserts
 from onewriter_bench.workloads.interface import Workload
+from onewriter_bench.workloads.large import LargeInserts
 
 WORKLOADS: tuple[Workload[Any], ...] = (
     Inserts(),
@@ -16,6 +17,7 @@ WORKLOADS: tuple[Workload[Any], ...] = (
     InteractiveClaims(),
     Board(),
     LoneInserts(),
+    LargeInserts(),
     Appends(),
     *([hermes.Hermes()] if hermes.INSTALLED else []),
 )

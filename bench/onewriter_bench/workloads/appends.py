@@ -13,7 +13,7 @@ import onewriter
 from onewriter import _system
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders.brokered import serving
-from onewriter_bench.contenders.interface import Contender
+from onewriter_bench.contenders.interface import Contender, Probe
 from onewriter_bench.failure import BenchError
 from onewriter_bench.meter import Ack
 from onewriter_bench.workloads.interface import Part, Workload
@@ -54,7 +54,7 @@ class _Brokered(Contender[LogSession]):
     def inspect(self, directory: Path) -> AbstractContextManager[LogSession]:
         return _Direct().inspect(directory)
 
-    def serve(self, directory: Path) -> AbstractContextManager[Callable[[], None]]:
+    def serve(self, directory: Path) -> AbstractContextManager[Probe]:
         return serving(directory)
 
     def connect(self, directory: Path) -> AbstractContextManager[LogSession]:

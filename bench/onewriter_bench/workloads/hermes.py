@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import onewriter.sqlite3
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders.brokered import serving
-from onewriter_bench.contenders.interface import Contender
+from onewriter_bench.contenders.interface import Contender, Probe
 from onewriter_bench.meter import Ack
 from onewriter_bench.workloads.interface import Part, Workload
 
@@ -35,7 +35,7 @@ class _Plain(Contender[Path]):
         return nullcontext(directory)
 
     @contextmanager
-    def serve(self, directory: Path) -> Iterator[Callable[[], None]]:
+    def serve(self, directory: Path) -> Iterator[Probe]:
         """Plain Hermes loses commits unless some other process keeps the file open."""
         with closing(sqlite3.connect(directory / _BOARD)) as keeper:
             keeper.execute("SELECT count(*) FROM tasks").fetchall()
@@ -60,7 +60,7 @@ class _Brokered(Contender[Path]):
     def inspect(self, directory: Path) -> AbstractContextManager[Path]:
         return nullcontext(directory)
 
-    def serve(self, directory: Path) -> AbstractContextManager[Callable[[], None]]:
+    def serve(self, directory: Path) -> AbstractContextManager[Probe]:
         return serving(directory)
 
     def connect(self, directory: Path) -> AbstractContextManager[Path]:

@@ -26,6 +26,10 @@ class Workload(ABC, Generic[Session]):
     def field(self, plan: Plan) -> Sequence[Contender[Session]]:
         return (*self.contenders, *(self.servers if plan.postgres else ()))
 
+    def fitted(self, plan: Plan) -> "Workload[Session]":
+        """The workload as this plan's flags have it."""
+        return self
+
     def processes(self, clients: int) -> int:
         """How many client processes run when the user asks for `clients`."""
         return clients

@@ -39,7 +39,7 @@ class Appender:
     """The link to one file's broker. It ends when the last reference goes."""
 
     def __init__(self, path: str, timeout: float, autostart: bool) -> None:
-        from onewriter._driver import Driver  # a process that only reads loads no zmq
+        from onewriter._driver import Driver  # a process that only reads never loads it
 
         path = _arguments.absolute(path)
         if problem := _arguments.obstacle(path):

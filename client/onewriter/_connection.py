@@ -227,7 +227,7 @@ class Connection(Querying):
             return self._driver
 
     def _new_writer(self) -> Writer:
-        from onewriter._driver import Driver  # a process that only reads loads no zmq
+        from onewriter._driver import Driver  # a process that only reads never loads it
 
         return Driver(self._path, self._timeout, self._autostart)
 

@@ -1,4 +1,4 @@
-"""Local reads: `query` and `read`. No broker is involved, and nothing here imports zmq."""
+"""Local reads: `query` and `read`. No broker is involved."""
 
 import os
 import sqlite3
@@ -85,7 +85,7 @@ class Querying:
     """Gives a connection its `query`. That is one function, to spare each lookup a call."""
 
     _readers: Readers
-    _idle: list[Reader]
+    _idle: list[Reader]  # its `_readers.idle`, one lookup nearer
     _holders: Sized
 
     def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:

@@ -27,7 +27,7 @@ async def connect(
     """As `onewriter.connect`. The connection belongs to one event loop."""
 
     def prepare() -> Connection:
-        """On a thread, since loading zmq or psycopg takes too long for the loop."""
+        """On a thread, since loading the driver or psycopg takes too long for the loop."""
         plain = onewriter.connect(
             path, timeout=timeout, autostart=autostart, foreign_keys=foreign_keys
         )

@@ -64,7 +64,7 @@ class Engine:
             self.closed = True
             self.link.abandon()
             self._deferred.close()
-            self.presence.wrote |= self.link.wrote
+            self.presence.wrote |= self.link.used
             self.presence.leave()
 
     def __del__(self) -> None:
@@ -125,7 +125,8 @@ class Engine:
         """In the open transaction, or as one of its own."""
         link, switches = self.link, self.switches
         if not link.holding and self.local.connection.in_transaction:
-            self.transactions.take_writer(in_wal_mode=self._in_wal_mode())
+            self._allow_switch_to_wal()
+            self.transactions.take_writer(in_wal_mode=bool(self.presence.shm))
         self.functions.prepare()
         if self.functions.listed:
             options["functions"] = self.functions.listed
@@ -136,7 +137,8 @@ class Engine:
             if not link.holding:
                 self.local.run("ROLLBACK")
         else:
-            if not self._in_wal_mode() and switches.layout:
+            self._allow_switch_to_wal()
+            if switches.layout and not self.presence.shm:
                 options["layout"] = tuple(switches.layout.values())
             outcome = link.write(switches.flags, body, options)
         self._behind = self.presence.wrote = True
@@ -161,19 +163,20 @@ class Engine:
             if "readonly" in str(error):
                 self.link.write(0, NOTHING, {})
 
-    def _in_wal_mode(self) -> bool:
-        """If not, any local reader would keep the broker from switching, and so lets go."""
+    def _allow_switch_to_wal(self) -> None:
+        """Until the file is in WAL mode, any local reader would keep the broker out."""
         if not self.presence.shm:
             self.release_snapshots()
-        return bool(self.presence.shm)
 
     def _route(self, cursor: "Cursor", kind: Kind, parameters: Any, implicit: bool) -> None:
         route = kind.route
         if route is Route.CONTROL:
             _values.bind(kind, parameters)
-            if not (kind.locks or self.local.connection.in_transaction):
+            if kind.locks:
+                self._allow_switch_to_wal()
+            elif not self.local.connection.in_transaction:
                 self.release_snapshots()
-            self.transactions.control(cursor, kind, not kind.locks or self._in_wal_mode())
+            self.transactions.control(cursor, kind, in_wal_mode=bool(self.presence.shm))
             if self.private.names:
                 self.private.after_change()
         elif route is Route.ATTACH:
@@ -194,7 +197,7 @@ class Engine:
             self._at_broker(cursor, kind, [self._bind(kind, parameters, began)], began)
 
     def _begin_implicitly(self, kind: Kind) -> bool:
-        self._in_wal_mode()
+        self._allow_switch_to_wal()
         return kind.counted and self.transactions.begin_implicitly()
 
     def _runs_locally(self, kind: Kind) -> bool:

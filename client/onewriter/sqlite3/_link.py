@@ -62,7 +62,7 @@ class Link:
         self.path = path
         self.patience = patience
         self.holding = False  # from `begin` until `commit` succeeds, or `rollback`
-        self.wrote = False
+        self.used = False
         self.running: Call | None = None
         self._functions = functions
         self._driver: Driver | None = None
@@ -208,7 +208,7 @@ class Link:
     def _borrow(self) -> None:
         if holders and self._own_thread_holds():
             gc.collect()  # a connection that was dropped lives on in a cycle of the module's own
-        self.wrote = True
+        self.used = True
         self._driver = _pool.borrow(self.path)
 
     def _own_thread_holds(self) -> bool:

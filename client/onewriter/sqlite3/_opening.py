@@ -48,10 +48,8 @@ def _connect(
     kind = mixed(factory, Connection)
     connection = kind.__new__(kind, database, *arguments, **keywords)
     connection._onewriter_scope, connection._onewriter_target = scope, target
-    if factory is Connection and target:
-        connection._onewriter_open(
-            target, given
-        )  # no subclass can change the arguments on their way
+    if factory is Connection and target:  # no subclass can change the arguments on their way
+        connection._onewriter_open(target, given)
     else:
         connection.__init__(database, *arguments, **keywords)
     return connection

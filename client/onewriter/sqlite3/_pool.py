@@ -24,7 +24,7 @@ _system.at_fork(after_in_child=_idle.cache_clear)
 def borrow(path: str) -> "Driver":
     with suppress(IndexError):
         return _idle(path).pop()
-    from onewriter._driver import Driver  # a process that only reads loads no zmq
+    from onewriter._driver import Driver  # a process that only reads never loads it
 
     return Driver(path, LONGEST_REQUEST, autostart=True)
 

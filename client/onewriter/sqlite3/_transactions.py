@@ -58,7 +58,7 @@ class Transactions:
             self._link.abandon()
             raise
 
-    def control(self, cursor: sqlite3.Cursor, kind: Kind, in_wal_mode: bool) -> None:
+    def control(self, cursor: sqlite3.Cursor, kind: Kind, *, in_wal_mode: bool) -> None:
         def natively() -> None:
             sqlite3.Cursor.execute(cursor, kind.sql)
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from onewriter import aio
+from tests.support import WINDOWS
 
 FRONTED = aio.Connection, aio.Transaction, aio.View, aio.Pending, aio.Watch
 
@@ -19,6 +20,12 @@ class Module:
 @contextmanager
 def running_loop():
     loop, queues, tasks = asyncio.new_event_loop(), {}, []
+
+    def beat():
+        loop.call_later(0.5, beat)
+
+    if WINDOWS:  # Wine now and then loses the wake-up of `call_soon_threadsafe`
+        beat()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
 

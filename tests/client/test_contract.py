@@ -99,10 +99,28 @@ def test_rows_number_themselves_after_the_highest_key(db):
     assert db.execute("INSERT INTO t(id) VALUES (9)").lastrowid == 1
 
 
+def test_an_automatic_key_never_meets_a_given_one(db):
+    insert = "INSERT OR IGNORE INTO t(id, v) VALUES"
+    db.executemany(f"{insert} (?, ?)", [(1, 1), ("2", 2), (None, 3), (4, 4), (None, 5)])
+    db.execute(f"{insert} (6, 6), (NULL, 7), (:given, 8), (:none, 9)", {"given": 8, "none": None})
+    db.execute("UPDATE t SET note = 'moved', id = id + 99 WHERE v = 1")
+    assert db.execute(f"{insert} (NULL, 10)").lastrowid == 101
+    assert [row[0] for row in db.query("SELECT v FROM t ORDER BY v")] == list(range(1, 11))
+
+
+def test_a_float_keeps_every_digit_in_a_numeric_column(db):
+    db.execute("CREATE TABLE exact(n NUMERIC, r REAL)")
+    for value in 1700000000.1234567, 1234567890123456.5, 0.1 + 0.2, 1.2345678901234567e300:
+        db.execute("INSERT INTO exact VALUES (?1, ?1)", (value,))
+        [row] = db.query("SELECT n, r, ?1 FROM exact WHERE n = ?1 AND r = ?1", (value,))
+        assert repr(tuple(row)) == repr((value,) * 3)
+
+
 @pytest.mark.parametrize(
     ("sql", "parameters", "kind", "code"),
     [
         ("INSERT INTO t(v) VALUES (1), (1)", (), sqlite3.IntegrityError, 2067),
+        ("INSERT INTO t(id) VALUES (1), (1)", (), sqlite3.IntegrityError, 1555),
         ("INSERT INTO child VALUES (NULL)", (), sqlite3.IntegrityError, 1299),
         ("INSERT INTO child VALUES (4)", (), sqlite3.IntegrityError, 787),
         (INSERT, (13000,), sqlite3.IntegrityError, 275),

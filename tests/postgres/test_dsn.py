@@ -21,6 +21,9 @@ WRONG = [
     "host={home} password=two s3cr3t",
     "host={home} password='s3cr3t",
     "host={home} dbname=postgresql://u:s3cr3t@/db",
+    "host={home} sslmode= password=s3cr3t",
+    "host={home} connect_timeout= password=s3cr3t",
+    "postgresql://u%3As3cr3t@/db?host={home}",
     "mysql://u:s3cr3t@/db",
 ]
 

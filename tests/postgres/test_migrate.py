@@ -79,6 +79,57 @@ def test_the_schema_means_the_same_afterwards(make, dsn):
     assert column(dsn, "SELECT id FROM tasks") == [2]
 
 
+SAME = [
+    "round(r), round(r, 1), round(n)",
+    "sum(n) / count(*), sum(CASE WHEN n > 5 THEN 1 ELSE 0 END) * 100 / 3, sum(r) / 2",
+    "sum(n) FILTER (WHERE n > 0) OVER (ORDER BY n) / 2",
+    "(SELECT total / 2 FROM (SELECT sum(n) AS total FROM t) totals)",
+    "CAST(big AS INTEGER), CAST(n AS TEXT), s || n",
+    "substr(s, 2), substr(s, instr(s, '@') + 1, 2)",
+    '(SELECT "Tot" FROM later)',
+]
+OTHERWISE = [
+    "substr(s, -4)",
+    "substr(s, n, -1)",
+    "1 << 33",
+    "CAST(r AS TEXT)",
+    "s || r",
+    "d / 2",
+    '"rowid"',
+]
+
+
+def test_an_expression_means_the_same_or_is_listed(make, dsn):
+    views = [f"CREATE VIEW v{n} AS SELECT {e} FROM t;" for n, e in enumerate(SAME + OTHERWISE)]
+    source = make(f"""
+        CREATE TABLE t(n INT, r REAL, big REAL, d DECIMAL, s TEXT); {"".join(views)}
+        CREATE VIEW later AS SELECT count(*) AS "Tot" FROM t;
+        INSERT INTO t VALUES (5, 2.5, 1234567890123456.0, 3, 'ann@home'), (6, 1.0, -1.5, 1, 'b');
+    """)
+    dropped = migrate(source, dsn, "--apply").split("Not carried over:")[1]
+    assert [f"view v{n}:" in dropped for n in range(len(views))] == [
+        each in OTHERWISE for each in SAME + OTHERWISE
+    ]
+    with onewriter.connect(dsn) as db:
+        for query in (f"SELECT * FROM v{n} ORDER BY 1" for n in range(len(SAME))):
+            assert repr([tuple(row) for row in db.query(query)]) == repr(rows(source, query))
+
+
+def test_odd_tables_take_the_next_insert(make, dsn):
+    source = make("""
+        CREATE TABLE text(id INTEGER PRIMARY KEY DEFAULT 5, n DEFAULT (1 -- a comment
+            ), twice NOT NULL AS (n * 2));
+        CREATE TABLE exact(v ANY DEFAULT '007') STRICT; CREATE TABLE pg_user(v TEXT);
+        INSERT INTO text(n) VALUES (1), (-0.0); INSERT INTO exact VALUES ('a');
+    """)
+    said = migrate(source, dsn, "--apply")
+    assert "NOT NULL of text.twice" in said
+    assert "table pg_user: it is named pg_user_" in said
+    with onewriter.connect(dsn) as db:
+        assert db.execute("INSERT INTO text(n) VALUES (7)").lastrowid == 3
+        assert db.execute("INSERT INTO exact DEFAULT VALUES RETURNING v").rows[0][0] == "007"
+
+
 def test_untidy_values_are_named_and_stop_it_until_a_way_is_chosen(make, dsn):
     source = make("""
         CREATE TABLE t(id INTEGER PRIMARY KEY, mixed INT, nul TEXT, bad TEXT, number INT, bare);

@@ -215,3 +215,13 @@ def test_many_tasks_and_their_cancellation(db, dsn):
 def test_foreign_keys_cannot_be_switched_off(dsn):
     with pytest.raises(sqlite3.NotSupportedError, match="always enforces"):
         onewriter.connect(dsn, foreign_keys=False)
+
+
+def test_a_drawn_key_that_another_writer_has_just_given_is_drawn_again(db, dsn):
+    import psycopg
+
+    with psycopg.connect(dsn) as other:
+        other.execute("INSERT INTO t(id, v) VALUES (1, 1)")
+        pending = db.submit(INSERT, (2,))
+        eventually(lambda: rows(dsn, SLEEPING.replace("PgSleep", "transactionid")))
+    assert pending.result().lastrowid == 2

@@ -23,7 +23,7 @@ _UNLIMITED = 1e9
 _BEGIN = """
 BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;
 SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;
-SET LOCAL search_path = {}, pg_catalog
+SET LOCAL search_path = {}
 """
 _FACTS = """
 SELECT current_schema(), current_setting('server_encoding'),
@@ -61,8 +61,9 @@ class Migration:
             reserved = self._session.run(
                 "SELECT word FROM pg_get_keywords() WHERE catcode IN ('R', 'T')"
             )
-            plan = make_plan(source, choices, {word for (word,) in reserved}, self._progress)
-            taken = {name for (name,) in self._session.run(_TAKEN, (self.schema,))}
+            keywords, system = {word for (word,) in reserved}, self._names_in("pg_catalog")
+            plan = make_plan(source, choices, keywords, system, self._progress)
+            taken = self._names_in(self.schema)
             for name in filter(taken.__contains__, plan.relations):
                 plan.findings.stops(name, f"it exists in {self.schema}, and is never overwritten")
             if self._has_temp or taken.isdisjoint(plan.relations):
@@ -103,6 +104,9 @@ class Migration:
                 for target, copied in zip(plan.targets, self._digests, strict=True)
                 if transfer.digest_of(target.converted(now), advance) != copied
             ]
+
+    def _names_in(self, schema: str) -> set[str]:
+        return {name for (name,) in self._session.run(_TAKEN, (schema,))}
 
     def _rehearse(self, source: Source, plan: Plan) -> None:
         """On temporary tables, so that PostgreSQL itself says what it won't take."""

@@ -39,11 +39,14 @@ def counting(progress: Progress, activity: str, total: int) -> Advance:
     return advance
 
 
-def make_plan(source: Source, choices: Choices, keywords: set[str], progress: Progress) -> Plan:
+def make_plan(
+    source: Source, choices: Choices, keywords: set[str], system: set[str], progress: Progress
+) -> Plan:
+    """`system` names PostgreSQL's own tables, which a query would find before ours."""
     findings = Findings()
     catalog = read_catalog(source.db, findings)
     _require_columns(catalog, choices)
-    relations = Namespace(keywords, findings)
+    relations = Namespace(keywords, findings, tuple(system))
     tables = [table for table in catalog.tables if folded(table.name) not in choices.skipped]
     counts = [source.value(f"SELECT count(*) FROM {_sql.quoted(t.name)}") for t in tables]
     advance = counting(progress, "Reading", sum(counts))
@@ -84,8 +87,7 @@ def _define(targets: list[Target], catalog: Catalog, steps: Steps, findings: Fin
         steps.checks(target)
     for target in targets:
         steps.foreign_keys(target)
-    for name, sql in catalog.views:
-        steps.view(name, sql)
+    steps.views(catalog.views)
     return creations
 
 

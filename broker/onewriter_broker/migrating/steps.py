@@ -88,7 +88,7 @@ class Steps:
         assert column is not None
         subject = f"the default of {target.table.name}.{name}, {sql}"
         try:
-            value = f"CAST({translate(sql, {})} AS {target.type_of(column)})"
+            value = f"CAST({translate(sql, {}, {})} AS {target.type_of(column)})"
         except Untranslatable as problem:
             self._findings.dropped(subject, str(problem))
             return
@@ -101,7 +101,7 @@ class Steps:
         for number, check in enumerate(table.checks, 1):
             subject = f"CHECK ({' '.join(check.split())})"
             try:
-                clause = f"CHECK ({translate(check, names, condition=True)})"
+                clause = f"CHECK ({translate(check, names, _types_of(target), condition=True)})"
                 broken = self._source.find(table, f"WHERE NOT ({check}\n)")
             except (Untranslatable, sqlite3.OperationalError) as problem:
                 self._findings.dropped(f"{subject} of {table.name}", str(problem))
@@ -120,8 +120,17 @@ class Steps:
                 problem = "that table or its key is missing"
                 self._findings.dropped(f"{subject} of {target.table.name}", problem)
 
-    def view(self, name: str, sql: str) -> None:
-        self._attempt(name, f"view {name}", self._view, name, sql)
+    def views(self, views: list[tuple[str, str]]) -> None:
+        """A view may use the columns of one that is defined later."""
+        headings = {}
+        for name, sql in views:
+            try:
+                headings[name] = self._heading(name, sql)
+            except sqlite3.OperationalError as problem:
+                self._findings.dropped(f"view {name}", str(problem))
+        for name, sql in views:
+            if name in headings:
+                self._attempt(name, f"view {name}", self._view, headings[name], sql)
 
     def _attempt(self, name: str, subject: str, make: Callable[..., str], *given: object) -> None:
         try:
@@ -142,7 +151,8 @@ class Steps:
 
     def _index(self, target: Target, index: Index, name: str) -> str:
         names = {folded(target.table.name): self._plain(target), **target.columns.by_source}
-        where = f" WHERE {translate(index.where, names, condition=True)}" if index.where else ""
+        condition = index.where and translate(index.where, names, _types_of(target), condition=True)
+        where = f" WHERE {condition}" if condition else ""
         parts = ", ".join(_index_parts(target, index, names))
         kind, spelled = "UNIQUE INDEX" if index.unique else "INDEX", self._relations.spell(name)
         return f"CREATE {kind} {spelled} ON {target.name} ({parts}){where}"
@@ -178,26 +188,45 @@ class Steps:
         )
         self._constraint(target, f"fkey{number}", subject, clause, valid=not orphans.count)
 
-    def _view(self, name: str, sql: str) -> str:
-        own = Namespace(self._keywords, self._findings, SYSTEM_COLUMNS)
-        mentioned = {folded(_sql.unquote(token)) for token in _sql.tokens(sql)}
-        names = dict(self._relations.by_source)
-        for table in sorted(mentioned & self._targets.keys()):
-            names |= self._targets[table].columns.by_source
+    def _heading(self, name: str, sql: str) -> str:
+        own, names = Namespace(self._keywords, self._findings, SYSTEM_COLUMNS), self._names_in(sql)
         columns = [row[1] for row in pragma(self._source.db, "table_info", name)]
         listed = ", ".join(
             own.spell(own.add(f"{name}.{c}", c, f"{sql} {_bare(c, names)}")) for c in columns
         )
-        start = next(place for place, token in _sql.placed_tokens(sql) if token.upper() == "AS")
-        query = translate(sql[start + len("AS") :], self._view_columns | names)
         self._view_columns |= own.by_source
-        return f"CREATE VIEW {self._relations.spelled(name)} ({listed}) AS {query}"
+        return f"CREATE VIEW {self._relations.spelled(name)} ({listed})"
+
+    def _view(self, heading: str, sql: str) -> str:
+        start = next(place for place, token in _sql.placed_tokens(sql) if token.upper() == "AS")
+        names, types = self._view_columns | self._names_in(sql), _types_of(*self._tables_in(sql))
+        return f"{heading} AS {translate(sql[start + len('AS') :], names, types)}"
+
+    def _tables_in(self, sql: str) -> list[Target]:
+        mentioned = {folded(_sql.unquote(token)) for token in _sql.tokens(sql)}
+        return [self._targets[table] for table in sorted(mentioned & self._targets.keys())]
+
+    def _names_in(self, sql: str) -> dict[str, str]:
+        names = dict(self._relations.by_source)
+        for target in self._tables_in(sql):
+            names |= target.columns.by_source
+        return names
 
     def _plain(self, target: Target) -> str:
         return self._relations.by_source[folded(target.table.name)]
 
     def _list(self, target: Target, columns: list[str]) -> str:
         return f"({', '.join(map(target.columns.spelled, columns))})"
+
+
+def _types_of(*targets: Target) -> dict[str, str | None]:
+    """By the columns' folded names. None where two tables disagree."""
+    types: dict[str, str | None] = {}
+    for target in targets:
+        for column, kind in zip(target.table.columns, target.types, strict=True):
+            name = folded(column.name)
+            types[name] = kind if types.get(name, kind) == kind else None
+    return types
 
 
 def _bare(column: str, names: dict[str, str]) -> str:
@@ -214,11 +243,12 @@ def parent_of(key: ForeignKey, targets: dict[str, Target]) -> tuple[Target, list
 
 
 def _index_parts(target: Target, index: Index, names: dict[str, str]) -> Iterator[str]:
+    types = _types_of(target)
     for name, expression, descending, collation in zip(
         index.columns, index.expressions, index.descending, index.collations, strict=True
     ):
         column = target.table.column(name) if name else None
-        part = target.columns.spelled(name) if name else f"({translate(expression, names)})"
+        part = target.columns.spelled(name) if name else f"({translate(expression, names, types)})"
         if collation == "NOCASE" and (column is None or target.type_of(column) == TEXT):
             part = f'lower({part} COLLATE "C")'  # which folds only ASCII, as NOCASE does
         elif collation not in ("BINARY", "NOCASE"):

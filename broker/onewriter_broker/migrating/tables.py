@@ -104,11 +104,14 @@ def create_table(target: Target, findings: Findings) -> tuple[str, dict[str, str
         line = f"{target.columns.spelled(column.name)} {kind}"
         if column.not_null and (nulls := target.nulls_in(column)):
             findings.dropped(f"NOT NULL of {subject}", f"it is NULL in {nulls}")
+        elif column.not_null and column.generated:
+            findings.dropped(f"NOT NULL of {subject}", "new rows get no value from its formula")
         elif column.not_null:
             line += " NOT NULL"
-        if column.default is not None and _calls_something(column.default):
-            computed[column.name] = column.default
-        elif (value := _stored_default(column)) is not None:
+        default = None if column is target.table.numbered else column.default  # SQLite ignores it
+        if default is not None and _calls_something(default):
+            computed[column.name] = default
+        elif default is not None and (value := _stored(default, column, target.table)) is not None:
             if values.fits(value, kind):
                 line += f" DEFAULT {expressions.constant(value)}"
             else:
@@ -122,14 +125,13 @@ def _calls_something(default: str) -> bool:
     return "(" in words or any(word.startswith("CURRENT_") for word in words)
 
 
-def _stored_default(column: Column) -> Any:
+def _stored(default: str, column: Column, table: Table) -> Any:
     """SQLite is asked, for what it makes of "text", TRUE, 0x10 and the column's affinity."""
-    if column.default is None:
-        return None
-    bare = len(list(_sql.tokens(column.default))) == 1
-    default = column.default if bare else f"({column.default}\n)"
-    declared = _sql.quoted(column.declared) if column.declared else ""
+    default = default if len(list(_sql.tokens(default))) == 1 else f"({default}\n)"
+    options = " ".join(_sql.tokens(table.sql)).upper().rpartition(")")[2]
+    as_given = not column.declared or (column.declared.upper() == "ANY" and "STRICT" in options)
+    declared = "" if as_given else _sql.quoted(column.declared)
     with closing(sqlite3.Connection(":memory:")) as scratch:
-        scratch.execute(f"CREATE TABLE t(c {declared} DEFAULT {default})")
+        scratch.execute(f"CREATE TABLE t(c {declared} DEFAULT {default}\n)")
         scratch.execute("INSERT INTO t DEFAULT VALUES")
         return scratch.execute("SELECT c FROM t").fetchone()[0]

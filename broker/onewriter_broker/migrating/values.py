@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
 from onewriter._postgres.columns import BLOB, INTEGER, NUMERIC, REAL, TEXT, TYPES
+from onewriter._postgres.values import to_decimal
 from onewriter_broker.migrating.findings import Findings
 from onewriter_broker.migrating.source import BadText, Kinds, NulText
 
@@ -90,11 +90,7 @@ def conversion(target: str, kinds: Kinds, nul: str | None) -> Conversion | None:
 
 
 def _to_decimal(value: Any) -> Any:
-    """A real keeps a decimal point, so that it reads back as one."""
-    if not isinstance(value, int | float):
-        return value
-    digits = format(Decimal(repr(value)), "f")
-    return Decimal(digits + ".0" * (type(value) is float and digits.lstrip("-").isdigit()))
+    return to_decimal(value) if isinstance(value, int | float) else value
 
 
 def _to_text(value: Any, nul: str) -> Any:

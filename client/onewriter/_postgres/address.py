@@ -57,8 +57,9 @@ def _parsed(dsn: str) -> dict[str, str] | None:
         dsn = "postgresql://" + rest
     with suppress(psycopg.Error, UnicodeError):
         settings = {name: str(value) for name, value in conninfo_to_dict(dsn).items()}
-        shown = " ".join(settings.get(name, "") for name in ("user", "host", "dbname"))
-        misread = "\0" in dsn or _dsn.redacted(shown) != shown
+        # libpq's errors quote any other setting, and an empty one swallows what follows it.
+        shown = " ".join(text for name, text in settings.items() if "password" not in name)
+        misread = "\0" in dsn or _dsn.redacted(shown) != shown or ":" in settings.get("user", "")
         if re.fullmatch(r"[\d,]*", settings.get("port", "")) and not misread:
             return settings
     return None

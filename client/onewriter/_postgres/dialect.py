@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onewriter import _work
 from onewriter._postgres import columns, lexing, values
-from onewriter._postgres.inserts import Insert, read_insert
+from onewriter._postgres.inserts import Insert, Update, read_insert, read_update
 from onewriter._postgres.lexing import Edit, Token, at
 from onewriter._readers import not_a_read
 from onewriter._statements import LONGEST_CACHED, require_text
@@ -31,7 +31,7 @@ _CHANGING = (DML | CONTROL | SESSION_STATE).union(
 _BEFORE_VALUE = frozenset(
     "SELECT DISTINCT ALL WHERE AND OR NOT ON BY HAVING CASE WHEN THEN ELSE BETWEEN SYMMETRIC LIKE"  # noqa: SIM905
     " ILIKE TO ESCAPE LIMIT OFFSET FIRST NEXT RETURNING FROM FOR IN ZONE PLACING BOTH LEADING"
-    " TRAILING ROWS RANGE GROUPS USING VARIADIC".split()
+    " TRAILING ROWS RANGE GROUPS USING VARIADIC IS".split()
 )
 _MOST_PARAMETERS = 65_535
 
@@ -42,6 +42,7 @@ class Parsed(NamedTuple):
     slots: tuple[str | None, ...]
     verb: str
     insert: Insert | None
+    update: Update | None
     only_reads: bool
     selects: bool
     lingers: bool  # it leaves something on the session
@@ -67,9 +68,10 @@ def _parse(sql: str) -> Parsed:
     # A `$1` in a definition is that function's or prepared statement's own.
     defines = verb in ("CREATE", "PREPARE") and "TABLE" not in said[:4]
     edits = [] if defines else list(_parameters(tokens, slots))
-    insert = None
+    insert, update = None, read_update(tokens, index) if verb == "UPDATE" else None
     if verb == "INSERT":
-        insert, more = read_insert(text, tokens, index, {edit[:2] for edit in edits})
+        indexes = {(start, end): int(new.strip(" $")) - 1 for start, end, new in edits}
+        insert, more = read_insert(text, tokens, index, indexes)
         edits += more
     elif verb in ("CREATE", "ALTER"):
         edits += columns.table_edits(tokens)
@@ -84,8 +86,9 @@ def _parse(sql: str) -> Parsed:
         lingers = lingers or not {"TEMP", "TEMPORARY", "PG_TEMP"}.isdisjoint(said)
     if said[:2] in (["PREPARE", "TRANSACTION"], ["SET", "TRANSACTION"]):
         verb = "BEGIN"
+    selects = "SELECT" in said
     return Parsed(
-        text, tuple(edits), tuple(slots), verb, insert, only_reads, "SELECT" in said, lingers
+        text, tuple(edits), tuple(slots), verb, insert, update, only_reads, selects, lingers
     )
 
 

@@ -14,6 +14,7 @@ _CONSTRAINTS = {
     "23514": (275, "SQLITE_CONSTRAINT_CHECK"),
     "P0001": (1811, "SQLITE_CONSTRAINT_TRIGGER"),
 }
+PRIMARY_KEY = 1555, "SQLITE_CONSTRAINT_PRIMARYKEY"
 _BY_CLASS = {
     "0A": "NotSupportedError",
     "22": "DataError",
@@ -36,6 +37,8 @@ def translate(error: psycopg.Error, server: str) -> sqlite3.Error:
     translated: sqlite3.Error
     if state in _CONSTRAINTS or state.startswith("23"):
         code = _CONSTRAINTS.get(state, (19, "SQLITE_CONSTRAINT"))
+        if state == "23505" and "_pkey" in (error.diag.constraint_name or ""):
+            code = PRIMARY_KEY
         translated = rebuild(("IntegrityError", text, *code))
     elif state == "57014":
         problem = f"interrupted: a request to {server} was still running when its timeout ended"

@@ -1,10 +1,13 @@
 """What an INSERT needs for `OR IGNORE`, for `lastrowid`, and for a key that numbers itself."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from onewriter._postgres.lexing import Edit, Token, at, items, words
 from onewriter._sql import quoted
+
+Row = tuple[Any, ...]
 
 FIND_KEY = """
 SELECT a.attname, pg_get_serial_sequence(c.oid::regclass::text, a.attname), c.relkind = 'r',
@@ -28,12 +31,13 @@ class RowKey(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """A NULL or a parameter in a row of VALUES."""
+    """A NULL, a parameter or a whole number in a row of VALUES."""
 
     position: int
     start: int
     end: int
-    is_null: bool
+    parameter: int | None  # its index
+    number: str | None
 
 
 class Insert(NamedTuple):
@@ -58,11 +62,32 @@ class Insert(NamedTuple):
         yield self.end, self.end, f"{',' if self.returns else ' RETURNING'} {column}"
         position = self.position_of(key)
         for cell in self.cells if key.sequence else ():
-            if cell.position == position and cell.is_null:
-                yield cell.start, cell.end, "DEFAULT"
-            elif cell.position == position:
+            if cell.position == position and cell.parameter is not None:
                 yield cell.start, cell.start, "coalesce("
                 yield cell.end, cell.end, f", nextval({literal(key.sequence or '')}))"
+            elif cell.position == position and cell.number is None:
+                yield cell.start, cell.end, "DEFAULT"
+
+    def runs(self, key: RowKey, rows: Sequence[Row]) -> Iterator[tuple[int, Sequence[Row]]]:
+        """Cuts where a NULL key follows a given one. Each run has the key to number past."""
+        position = self.position_of(key)
+        cells = [cell for cell in self.cells if cell.position == position and key.sequence]
+        start = passed = highest = 0
+        for index, row in enumerate(rows if cells else ()):
+            for cell in cells:
+                value = cell.number if cell.parameter is None else row[cell.parameter]
+                if value is not None:
+                    with suppress(ValueError, OverflowError):  # PostgreSQL will say what is wrong
+                        highest = max(highest, int(value))
+                elif highest > passed:
+                    yield passed, rows[start:index]
+                    start, passed = index, highest
+        yield passed, rows[start:]
+
+
+class Update(NamedTuple):
+    table: str  # as written
+    columns: frozenset[str]  # all that it assigns to, and perhaps more
 
 
 def literal(text: str) -> str:
@@ -70,17 +95,15 @@ def literal(text: str) -> str:
 
 
 def read_insert(
-    sql: str, tokens: Sequence[Token], verb: int, parameters: set[tuple[int, int]]
+    sql: str, tokens: Sequence[Token], verb: int, parameters: Mapping[tuple[int, int], int]
 ) -> tuple[Insert | None, list[Edit]]:
-    """`verb` is the index of INSERT, and `parameters` are the places of those in the text."""
+    """`verb` is the index of INSERT. `parameters` gives their indexes by their places."""
     ignores = words(tokens, verb + 1, 2) == "OR IGNORE"
-    first = index = verb + 2 + 2 * ignores
+    first = verb + 2 + 2 * ignores
     if at(tokens, first - 1).word != "INTO" or not at(tokens, first).is_name:
         return None, []
-    while at(tokens, index + 1).text == "." and at(tokens, index + 2).is_name:
-        index += 2
-    table = ".".join(token.text for token in tokens[first : index + 1 : 2])
-    index += 3 if at(tokens, index + 1).word == "AS" else 1
+    table, index = _table_at(tokens, first)
+    index += 2 * (at(tokens, index).word == "AS")
     columns: tuple[str, ...] | None = () if at(tokens, index).word == "DEFAULT" else None
     if at(tokens, index).text == "(" and at(tokens, index + 1).word not in ("SELECT", "WITH"):
         names, index = items(tokens, index)
@@ -98,12 +121,33 @@ def read_insert(
     return Insert(table, columns, cells, len(sql), bool(returning), " DO UPDATE " in said), edits
 
 
-def _cells(tokens: Sequence[Token], index: int, parameters: set[tuple[int, int]]) -> Iterator[Cell]:
+def read_update(tokens: Sequence[Token], verb: int) -> Update | None:
+    first = verb + 1 + (at(tokens, verb + 1).word == "ONLY")
+    if not at(tokens, first).is_name:
+        return None
+    table, index = _table_at(tokens, first)
+    pairs = zip(tokens[index:], tokens[index + 1 :], strict=False)
+    named = (token for lead, token in pairs if lead.word in ("SET", ",", "(") and token.is_name)
+    return Update(table, frozenset(token.name for token in named))
+
+
+def _table_at(tokens: Sequence[Token], first: int) -> tuple[str, int]:
+    """Its name, and the index after that."""
+    end = first + 1
+    while at(tokens, end).text == "." and at(tokens, end + 1).is_name:
+        end += 2
+    return ".".join(token.text for token in tokens[first:end:2]), end
+
+
+def _cells(
+    tokens: Sequence[Token], index: int, parameters: Mapping[tuple[int, int], int]
+) -> Iterator[Cell]:
     lead = "VALUES"
     while at(tokens, index).word == lead and at(tokens, index + 1).text == "(":
         row, index = items(tokens, index + 1)
         for position, value in enumerate(row):
-            place, is_null = (value[0].start, value[-1].end), words(value, 0, 2) == "NULL"
-            if is_null or place in parameters:
-                yield Cell(position, *place, is_null)
+            place, said = (value[0].start, value[-1].end), words(value, 0, 2)
+            if said == "NULL" or said.isdecimal() or place in parameters:
+                number = said if said.isdecimal() else None
+                yield Cell(position, *place, parameters.get(place), number)
         lead = ","

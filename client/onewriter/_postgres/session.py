@@ -1,5 +1,6 @@
 """One connection to the server, on which no wait outlasts its deadline."""
 
+import logging
 import math
 import os
 import weakref
@@ -33,6 +34,9 @@ SELECT set_config('synchronous_commit', 'on', false)
 """
 # Ends a dead client's statement. Servers before 14, and those on Windows, refuse it.
 _NOTICE_DEATH = "SET client_connection_check_interval = 1000"
+
+# Its warnings about a lost connection would otherwise go to standard error, beside our error.
+logging.getLogger("psycopg").addHandler(logging.NullHandler())
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 

@@ -11,9 +11,10 @@ from onewriter import _wire
 from onewriter._errors import Conflict, LimitExceeded
 from onewriter._postgres import locks, values
 from onewriter._postgres.dialect import CONTROL, DML, Parsed, parse
-from onewriter._postgres.inserts import RowKey, literal
+from onewriter._postgres.inserts import Insert, RowKey, literal
 from onewriter._postgres.lexing import spliced
 from onewriter._postgres.session import Rows, Session
+from onewriter._sql import quoted
 from onewriter._statements import LONGEST_CACHED
 
 Outcome = tuple[int, int | None, tuple[str, ...], Rows]
@@ -66,7 +67,7 @@ class Steps:
         self._keys.clear()
 
     def _run(self, parsed: Parsed, rows: Sequence[tuple[Any, ...]]) -> Outcome:
-        session, insert = self._session, parsed.insert
+        session, insert, update = self._session, parsed.insert, parsed.update
         _require_allowed(parsed)
         if len(parsed.slots) != len(rows[0] if rows else parsed.slots):
             raise sqlite3.ProgrammingError("a script takes no parameters; use batch()")
@@ -74,15 +75,34 @@ class Steps:
             self.forget()
             self.renames |= parsed.verb in ("ALTER", "DROP", "DO", "CALL")
         session.worn |= parsed.lingers
-        key = self._key_of(insert.table) if insert else None
-        count, columns, found = self._execute(rendered(parsed, key), rows, parsed.verb in DML)
-        if not (insert and key and rows):
-            return count, None, columns, found
+        if insert and rows and (key := self._key_of(insert.table)):
+            return self._insert(rendered(parsed, key), insert, key, rows)
+        count, columns, found = self._execute(rendered(parsed), rows, parsed.verb in DML)
+        key = self._key_of(update.table) if update and count else None
+        if update and key and key.sequence and key.column in update.columns:
+            [(highest,)] = session.run(f"SELECT max({quoted(key.column)}) FROM {update.table}")
+            self._number_past(key, highest or 0)
+        return count, None, columns, found
+
+    def _insert(
+        self, sql: str, insert: Insert, key: RowKey, rows: Sequence[tuple[Any, ...]]
+    ) -> Outcome:
+        count = 0
+        found: Rows = []
+        for given, run in insert.runs(key, rows):
+            self._number_past(key, given)
+            inserted, columns, returned = self._execute(sql, run, True)
+            count += inserted
+            found += returned
         keys = [row[-1] for row in found if row[-1] is not None]
-        if keys and key.sequence and insert.position_of(key) is not None:
-            session.run(_CATCH_UP, values.typed((key.sequence, max(0, *keys))))
+        if keys and insert.position_of(key) is not None:
+            self._number_past(key, max(keys))
         found = [row[:-1] for row in found] if insert.returns else []
         return count, keys[-1] if keys else None, columns[:-1], found
+
+    def _number_past(self, key: RowKey, given: int) -> None:
+        if key.sequence and 0 < given < 2**63:
+            self._session.run(_CATCH_UP, values.typed((key.sequence, given)))
 
     def _execute(
         self, sql: str, rows: Sequence[tuple[Any, ...]], counts: bool

@@ -2,6 +2,7 @@
 
 import math
 import sqlite3
+from decimal import Decimal
 from typing import Any
 
 import psycopg
@@ -42,11 +43,23 @@ class _Wide(int):
 
 
 def typed(row: tuple[Any, ...]) -> list[Any]:
-    """An int is an `integer` if it fits: `smallint` overflows, and `substr` takes no `bigint`."""
-    return [
-        _Wide(value) if type(value) is int and not -(2**31) <= value < 2**31 else value
-        for value in row
-    ]
+    return [_typed(value) if type(value) in (int, float) else value for value in row]
+
+
+def _typed(value: int | float) -> int | float | Decimal:
+    """An int is an `integer` if it fits: `smallint` overflows, and `substr` takes no `bigint`.
+
+    On its way into a `numeric`, a `float8` keeps only 15 digits. The other way, nothing is lost.
+    """
+    if type(value) is int:
+        return value if -(2**31) <= value < 2**31 else _Wide(value)
+    return value if float(f"{value:.15g}") == value else to_decimal(value)
+
+
+def to_decimal(value: int | float) -> Decimal:
+    """A real keeps a decimal point, so that it reads back as one. `numeric` has no minus zero."""
+    digits = format(Decimal(repr(value or abs(value))), "f")
+    return Decimal(digits + ".0" * (type(value) is float and digits.lstrip("-").isdigit()))
 
 
 def adapters() -> AdaptersMap:

@@ -11,7 +11,7 @@ from onewriter._operations import Results
 from onewriter._postgres import keys, locks
 from onewriter._postgres.committing import commit
 from onewriter._postgres.dialect import DML, SESSION_STATE, parse
-from onewriter._postgres.errors import Lost, state_of
+from onewriter._postgres.errors import PRIMARY_KEY, Lost, state_of
 from onewriter._postgres.pool import Pool
 from onewriter._postgres.session import Limit, Session
 from onewriter._postgres.steps import Steps
@@ -98,7 +98,9 @@ class Writes:
         try:
             return self._pool.use(limit, lambda session: attempt(session, False))
         except sqlite3.Error as error:
-            if state_of(error) not in _CONFLICTS + _DUPLICATES * reads:
+            # Another writer may have given a row the very key that this one drew.
+            drawn = getattr(error, "sqlite_errorcode", None) == PRIMARY_KEY[0]
+            if not drawn and state_of(error) not in _CONFLICTS + _DUPLICATES * reads:
                 raise
         while True:  # alone, it can conflict only with another program's transaction
             try:

@@ -77,7 +77,8 @@ class Server:
                 while self._calls:
                     self._calls.popleft()()
                 now = time.monotonic()
-                self._control.suspects(now)  # only to drain the reports of disconnects
+                for peer in self._control.suspects(now):
+                    self._control.forget(peer)
                 if now >= tick_at:
                     tick_at = now + tick
                     self._tick(now)
@@ -100,12 +101,12 @@ class Server:
                 raise
             _log.warning("%s", error)  # another directory's broker may have the same variable
 
-    def _new_port(self) -> Port:
-        path, limit = self._runtime.new_socket(), self._settings.max_message
-        return ZmqPort(self._context, path, limit, tcp=True) if self._tcp else UnixPort(path, limit)
+    def _new_port(self, limit: int) -> Port:
+        path = self._runtime.new_socket()
+        return ZmqPort(self._context, path, limit) if self._tcp else UnixPort(path, limit)
 
     def _listen(self) -> None:
-        self._control = ZmqPort(self._context, self._runtime.new_socket(), 1 << 16, tcp=self._tcp)
+        self._control = self._new_port(1 << 16)
         self._control.on_message = self._answer
         self._control.on_malformed = self._refuse
         self._claims.publish(self._control.path)
@@ -153,7 +154,7 @@ class Server:
                 )
             unused.leave(patient=True)
             return None
-        port = self._new_port()
+        port = self._new_port(self._settings.max_message)
         try:
             tenancy = Tenancy(lambda: self._claims.still_ours(directory), port.ring)
             store = _store_for(kind, path, self._settings, tenancy)

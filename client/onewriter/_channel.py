@@ -15,7 +15,7 @@ from msgpack import Packer, unpackb
 
 from onewriter import _system, _wire
 from onewriter._errors import rebuild
-from onewriter._zmtp import SHORT_HEADERS, Stream
+from onewriter._zmtp import SHORT_HEADERS, Stream, raise_unless_from_socket
 
 MOMENT_MS = 100
 
@@ -88,7 +88,8 @@ class _UnixChannel(Channel):
             ):
                 return None
             next(stream.reads)
-        except OSError:
+        except OSError as error:
+            raise_unless_from_socket(error)
             return None  # `receive` will find out why
         frame: bytes | bytearray | None
         if len(arrived) > 1 and not arrived[0] and arrived[1] + 2 == len(arrived):

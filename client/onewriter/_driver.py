@@ -4,6 +4,9 @@ There is no I/O thread in the way of a write. One waiting thread, the leader, sl
 and serves every caller; the others sleep on locks of their own. Session and channel are touched
 only under the mutex, so leadership is just an economy: if Ctrl-C makes a leader vanish, its lease
 runs out and another thread takes over.
+
+A signal's handler or a finalizer may run while its own thread has the mutex. It then leaves the
+session alone: a write goes through a link of its own, and the rest is put off.
 """
 
 import atexit
@@ -15,9 +18,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from threading import get_ident
 from time import monotonic, sleep
+from typing import Any
 
 from onewriter import _discovery, _schema, _system, _wire
 from onewriter._channel import Channel, open_channel
@@ -29,8 +33,10 @@ from onewriter._writer import Writer
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
 _SHARED_FOR = 1.0
+_STUCK_FOR = 5.0  # how long bytes that nobody waits for may take to leave
 _AT_ONCE = range(_wire.STATEMENTS, _wire.COMMIT)  # these wait for no other client and no disk
 _PROCESS = os.urandom(8)
+_INTERRUPTED = "this signal handler has interrupted the connection, and can only make single writes"
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
@@ -43,7 +49,7 @@ class Driver(Writer):
         self._timeout = timeout
         self._autostart = autostart
         self._session = Session(path, _identity(), _schema.answer)
-        self._mutex = threading.Lock()
+        self._mutex: Any = threading.RLock()  # never entered twice, but it knows its owner
         self._channel: Channel | None = None
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
@@ -57,7 +63,7 @@ class Driver(Writer):
         self._abandoned: deque[int] = deque()
         self._courier: threading.Thread | None = None
         self._target = ""  # where the path led when it was linked, if through a symbolic link
-        self._heard = 0.0
+        self._heard = self._awaited_at = 0.0
         self._attempts = 0
         self._closed = self._disowned = False
         _drivers.add(self)
@@ -76,7 +82,7 @@ class Driver(Writer):
 
     def disown(self) -> None:
         """In a forked child: the sockets, and all that is in flight, belong to the parent."""
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()
         self._session = Session(self._session.path, {}, _schema.answer)
         self._channel = self._courier = None
         self._closed = self._disowned = True
@@ -87,6 +93,8 @@ class Driver(Writer):
         A thread that has the connection to itself waits in `ask`, which costs far less. It keeps
         the mutex meanwhile, but only for a moment, and not once another thread has come.
         """
+        if self._mutex._is_owned():
+            return self._call_apart(call)
         me, now, session = get_ident(), monotonic(), self._session
         try:
             if me != self._caller:
@@ -127,6 +135,9 @@ class Driver(Writer):
 
     def submit(self, call: Call) -> None:
         session = self._session
+        if self._mutex._is_owned():
+            self._complete(call)
+            return
         with self._mutex:
             if self._courier and session.add_behind(call, get_ident(), monotonic() + self._timeout):
                 return
@@ -151,24 +162,26 @@ class Driver(Writer):
 
     def abandon(self, *numbers: int) -> None:
         self._abandoned.extend(filter(None, numbers))
-        if self._mutex.acquire(timeout=_SLICE):
+        if self._try_mutex():
             try:
                 self._serve(monotonic())
             finally:
                 self._mutex.release()
 
     def drain(self) -> None:
-        self._wait(lambda: not self._session.pending)
+        if not self._mutex._is_owned():
+            self._wait(lambda: not self._session.pending)
 
     def close(self) -> sqlite3.Error | None:
         self._closed = True
-        with self._mutex:
-            self._hang_up()
+        if not self._mutex._is_owned():
+            with self._mutex:
+                self._hang_up()
         return self.take_unread()
 
     def confirm(self) -> None:
         """Let the broker drop the last receipts of a connection that is never closed."""
-        if self._mutex.acquire(timeout=_SLICE):
+        if self._try_mutex():
             try:
                 if self._channel:
                     self._session.confirm()
@@ -186,6 +199,17 @@ class Driver(Writer):
         except sqlite3.Error as error:
             if error is not call.error:
                 raise
+
+    def _try_mutex(self) -> bool:
+        return not self._mutex._is_owned() and bool(self._mutex.acquire(timeout=_SLICE))
+
+    def _call_apart(self, call: Call) -> Results:
+        if call.op != _wire.WRITE:
+            raise sqlite3.ProgrammingError(_INTERRUPTED)
+        with closing(
+            Driver(self._session.path, self._timeout, self._autostart, self._opener)
+        ) as it:
+            return it.call(call)
 
     def _hang_up(self) -> None:
         if self._channel:
@@ -209,11 +233,14 @@ class Driver(Writer):
     def _deliver(self) -> None:
         """Sees submitted requests through, resends included, while the caller does other things."""
         while True:
-            self.drain()
+            self._wait(self._at_rest)
             with self._mutex:
-                if not self._session.pending:
+                if self._at_rest():
                     self._courier = None
                     return
+
+    def _at_rest(self) -> bool:
+        return not (self._session.pending or (self._channel and self._channel.stuck))
 
     def _add(self, call: Call, now: float) -> None:
         if self._disowned:
@@ -232,6 +259,8 @@ class Driver(Writer):
             self._lose_link(now)
 
     def _wait(self, finished: Callable[[], bool], call: Call | None = None) -> None:
+        if self._mutex._is_owned():
+            raise sqlite3.ProgrammingError(_INTERRUPTED)
         me = get_ident()
         woken: list[int] = []
         try:
@@ -294,11 +323,23 @@ class Driver(Writer):
             self._receive(now)
         if self._channel and (not session.linked or (not woken and self._silent(now))):
             self._lose_link(now)
+        if awaited or session.pending:
+            self._awaited_at = now
+        if not session.pending and self._channel and self._channel.stuck:
+            self._see_off(now)
         if len(session.pending) < awaited:
             if self._leader not in (0, get_ident()):
                 self._ring()
             if self._followers:
                 self._wake_followers()
+
+    def _see_off(self, now: float) -> None:
+        """A CANCEL may be behind the rest of a long request, and the writer held until it comes."""
+        if now - self._awaited_at > _STUCK_FOR:
+            self._lose_link(now)
+        else:
+            with suppress(RuntimeError):  # the interpreter is exiting, which hangs up
+                self._start_courier()
 
     def _silent(self, now: float) -> bool:
         return now - self._heard > _SLICE and self._channel is not None and self._channel.ended()
@@ -353,6 +394,8 @@ class Driver(Writer):
                 # A broker that was there may be restarting; one that never was is a mistake.
                 if isinstance(obstacle, _discovery.NoBroker) and not session.ever_welcomed:
                     session.fail_unsent(Unavailable(str(obstacle)))
+        except TimeoutError:
+            raise  # from a signal's handler
         except (sqlite3.Error, OSError) as error:
             if not isinstance(error, sqlite3.Error):
                 error = Unavailable(f"can't reach the broker for {session.path}: {error}")

@@ -4,7 +4,8 @@ libzmq passes each message through an I/O thread, which triples the time of a ro
 thread that wants a message reads it, and the peer may be libzmq all the same.
 
 Ctrl-C can strike between any two lines. So bytes move between the socket and a buffer within one
-call of a built-in, and an interrupt costs only whole messages.
+call of a built-in, and an interrupt costs only whole messages. Nothing is ever sent after part of a
+frame was dropped, since it would be taken for the rest of that frame.
 """
 
 import socket
@@ -20,6 +21,12 @@ _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
 
 SEVERAL_FRAMES = b"\xc1"
 """Stands for a message of several frames. It is never valid msgpack."""
+
+
+def raise_unless_from_socket(error: OSError) -> None:
+    """A signal's handler can raise one too, as a time-out built on SIGALRM does."""
+    if error.errno is None or isinstance(error, TimeoutError):
+        raise error
 
 
 class Stream:
@@ -67,8 +74,9 @@ class Stream:
             next(self.writes)
         except BlockingIOError:
             pass
-        except OSError:
-            self.unsent.clear()  # reading will come to the end, after the peer's last words
+        except OSError as error:
+            raise_unless_from_socket(error)
+            self._stop_sending()  # reading will come to the end, after the peer's last words
 
     def fill(self) -> bool:
         """Read once. True if more may be waiting."""
@@ -78,8 +86,8 @@ class Stream:
             next(self.reads)
         except BlockingIOError:
             return False
-        except OSError:
-            pass
+        except OSError as error:
+            raise_unless_from_socket(error)
         size = len(arrived) - before
         if not size:
             self.ended = True
@@ -138,6 +146,13 @@ class Stream:
         early, self._outlet = self._outlet, self.unsent
         self.unsent += early
         self.flush()
+
+    def _stop_sending(self) -> None:
+        try:
+            self.socket.shutdown(socket.SHUT_WR)
+        except OSError as error:
+            raise_unless_from_socket(error)
+        self.unsent.clear()
 
     def _command(self, body: bytes) -> None:
         self.unsent += bytes((_COMMAND, len(body))) + body

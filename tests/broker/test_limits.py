@@ -1,9 +1,10 @@
 """What a client can't do to the broker or to other clients, by mistake or by size."""
 
 import os
+import resource
 import sqlite3
 import tempfile
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import msgpack
@@ -193,3 +194,19 @@ def test_another_user_cannot_pose_as_the_broker(public, spawn):
     with onewriter.connect(public / "a.db") as db:
         with pytest.raises(onewriter.Unavailable, match="not trusted"):
             db.execute(CREATE)
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_broker_that_runs_out_of_descriptors_serves_again_once_some_are_free(home, serve):
+    broker = serve()
+    with onewriter.connect(home / "a.db", autostart=False) as first:
+        first.execute(CREATE)
+        in_use = len(os.listdir(f"/proc/{broker.pid}/fd"))
+        resource.prlimit(broker.pid, resource.RLIMIT_NOFILE, (in_use + 5, in_use + 5))
+        with pytest.raises(onewriter.Error), ExitStack() as stack:  # noqa: PT012
+            for _ in range(50):
+                db = onewriter.connect(home / "a.db", timeout=1, autostart=False)
+                stack.enter_context(db).execute(INSERT, (1,))
+    with onewriter.connect(home / "a.db", autostart=False) as db:
+        assert db.execute(INSERT, (2,)).rowcount == 1
+    assert broker.process.poll() is None

@@ -1,8 +1,10 @@
-"""Threads, fork and Ctrl-C."""
+"""Threads, fork, Ctrl-C and other signals."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import onewriter
 from tests.support import FOREVER, column, eventually, file_status, rows
 
 INSERT = "INSERT INTO t(v) VALUES (?)"
@@ -115,3 +117,71 @@ sys.stdin.read()
     assert int(process.stdout.readline()) > 0
     assert file_status(path)["holder"] is None
     assert not rows(path, "SELECT 1 FROM t GROUP BY CAST(v AS INTEGER) HAVING count(*) != 2")
+
+
+def test_a_time_out_from_a_signal_handler_is_not_taken_for_the_sockets(db, path, spawn):
+    code = """
+def give_up(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, give_up)
+db.execute("DELETE FROM t"); print(flush=True); input()
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    db.execute(INSERT, (1,))
+except TimeoutError:
+    sys.exit(7)
+"""
+    process = spawn(PRELUDE + code, path)
+    process.stdout.readline()
+    with db.transaction():
+        print(file=process.stdin, flush=True)
+        assert process.wait() == 7
+
+
+def test_giving_up_a_request_that_is_half_sent_frees_the_writer(home, serve, spawn):
+    code = """
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with db.transaction() as tx:
+    print(flush=True); input()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        tx.execute("SELECT length(?)", (bytes(5_000_000),))
+    except KeyboardInterrupt:
+        print(flush=True); input()
+"""
+    broker = serve("--hold-timeout", 600)
+    process = spawn(PRELUDE + code, home / "a.db")
+    process.stdout.readline()
+    os.kill(broker.pid, signal.SIGSTOP)
+    print(file=process.stdin, flush=True)
+    process.stdout.readline()
+    os.kill(broker.pid, signal.SIGCONT)
+    with onewriter.connect(home / "a.db", timeout=60) as db:
+        db.execute("CREATE TABLE t(v)")
+    assert process.poll() is None
+
+
+def test_a_signal_handler_can_write_and_close_in_the_middle_of_a_write(db, path, spawn):
+    code = """
+handled = 0
+def handle(*_):
+    global handled
+    handled += 1
+    db.execute(INSERT, (handled,))
+    db.submit(INSERT, (-handled,)).result()
+    onewriter.append(sys.argv[1] + ".jsonl", handled)
+    if handled == 40:
+        db.close()
+        sys.exit(7)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+def write():
+    db.execute("DELETE FROM t WHERE 0"); onewriter.append(sys.argv[1] + ".jsonl", 0)
+write()
+signal.signal(signal.SIGALRM, handle); signal.setitimer(signal.ITIMER_REAL, 0.01)
+while True:
+    write()
+"""
+    assert spawn(PRELUDE + code, path).wait() == 7
+    assert column(path, "SELECT v FROM t ORDER BY v") == [*range(-40, 0), *range(1, 41)]
+    appended = path.with_name(f"{path.name}.jsonl").read_text().split()
+    assert [int(line) for line in appended if line != "0"] == list(range(1, 41))

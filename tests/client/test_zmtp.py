@@ -4,7 +4,7 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 import zmq
@@ -122,6 +122,28 @@ def test_what_is_held_for_a_client_that_does_not_read_is_bounded(address, port):
         assert port.send(peer, message_of(0)) is Delivery.SENT
 
 
+def test_neither_probes_nor_pokes_pile_up_behind_what_is_unread(address, port):
+    with closing(open_channel(address)) as channel:
+        channel.send(message_of(0))
+        port.until(lambda: channel.receive() or port.heard)
+        peer = port.heard.pop()[0]
+        port.send(peer, message_of(3_000_000))
+        assert {port.send(peer, (_wire.PROBE,)) for _ in range(100)} == {Delivery.SENT}
+        channel.send((_wire.POKE, 1, 1))
+        channel.send(message_of(1))
+        port.until(lambda: port.heard)
+        assert port.heard == [(peer, message_of(1))]
+
+
+def test_all_who_wait_are_accepted_in_one_round(address, port):
+    with ExitStack() as stack:
+        peers = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(50)]
+        for peer in peers:
+            peer.connect(address)
+        port.poll()
+        assert {peer.recv(1, socket.MSG_DONTWAIT) for peer in peers} == {b"\xff"}
+
+
 def opening_bytes():
     ours, theirs = socket.socketpair()
     with theirs:
@@ -175,7 +197,8 @@ def test_messages_survive_any_cutting_of_the_bytes(messages, cuts):
     assert taken == [parts[0] if len(parts) == 1 else SEVERAL_FRAMES for parts in messages]
 
 
-def test_ctrl_c_at_any_line_costs_at_most_whole_messages():
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, TimeoutError, OSError])
+def test_a_signal_at_any_line_costs_at_most_whole_messages(interrupt):
     """Once for each line that the two ends run, until a pass has no line left to strike at."""
     sent = [b"a" * 5, b"b" * 300_000, b"c" * 5, b"last"]
     for line in range(1, 10_000):
@@ -189,7 +212,7 @@ def test_ctrl_c_at_any_line_costs_at_most_whole_messages():
                 return None
             left -= event == "line"
             if left == 0 and event == "line":
-                raise KeyboardInterrupt
+                raise interrupt
             return strike
 
         def turn(message=None, sender=sender, receiver=receiver, taken=taken):
@@ -204,7 +227,7 @@ def test_ctrl_c_at_any_line_costs_at_most_whole_messages():
             sys.settrace(strike if left > 0 else None)
             try:
                 turn(message)
-            except KeyboardInterrupt:
+            except interrupt:
                 pass
             finally:
                 sys.settrace(None)

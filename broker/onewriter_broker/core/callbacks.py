@@ -7,7 +7,7 @@ from onewriter import _wire
 from onewriter._errors import LimitExceeded
 from onewriter_broker.core.jobs import Client, Job
 from onewriter_broker.core.roster import Roster
-from onewriter_broker.core.store import Interruption, Port
+from onewriter_broker.core.store import Delivery, Interruption, Port
 
 _SLICE = 0.02
 
@@ -41,9 +41,10 @@ class Callbacks:
         """Raises what ends the statement: its deadline, or its client's death."""
         serial = next(self._serials)
         self._awaited, self._returned = (job.client, serial), None
-        self._roster.send(job.client, (_wire.CALL, job.number, serial, call))
-        give_up = self._clock() + self._patience
+        delivery, give_up = Delivery.FULL, self._clock() + self._patience
         while self._returned is None:
+            if delivery is Delivery.FULL:
+                delivery = self._roster.send(job.client, (_wire.CALL, job.number, serial, call))
             if self._clock() >= give_up:
                 raise LimitExceeded("an SQL function did not return in time (--hold-timeout)")
             if error := self._interruption():

@@ -1,4 +1,4 @@
-"""libzmq's ROUTER: the control socket, and every socket that is on TCP."""
+"""libzmq's ROUTER, for loopback TCP with CURVE."""
 
 import struct
 import time
@@ -25,16 +25,16 @@ _SECOND_LOOKS = (0.01, 0.1, 1.0)  # a disconnect is reported before the peer bec
 
 
 class ZmqPort(Port):
-    def __init__(self, context: Context, path: str, max_message: int, *, tcp: bool) -> None:
+    def __init__(self, context: Context, path: str, max_message: int) -> None:
         super().__init__(path)
-        self._peers: dict[bytes, tuple[int, int]] = {}  # each one's descriptor and pid
+        self._peers: dict[bytes, int] = {}  # each one's descriptor
         self._by_descriptor: dict[int, set[bytes]] = {}
         self._closed_descriptors: list[tuple[float, int]] = []
         self._look_at = 0.0
         self._socket = context.socket(zmq.ROUTER)
         self._monitor = context.socket(zmq.PAIR)
         try:
-            self._listen(max_message, tcp)
+            self._listen(max_message)
         except BaseException:
             self.close()
             raise
@@ -81,8 +81,7 @@ class ZmqPort(Port):
         return Delivery.SENT
 
     def is_running(self, peer: bytes) -> bool:
-        pid = self._peers.get(peer, (0, 0))[1]
-        return not pid or _system.is_running(pid)
+        return True  # TCP doesn't name its process
 
     def suspects(self, now: float) -> list[bytes]:
         """A disconnect names only a descriptor, and those are reused."""
@@ -97,8 +96,8 @@ class ZmqPort(Port):
         return [peer for descriptor in due for peer in self._by_descriptor.get(descriptor, ())]
 
     def forget(self, peer: bytes) -> None:
-        if known := self._peers.pop(peer, None):
-            self._by_descriptor[known[0]].discard(peer)
+        if peer in self._peers:
+            self._by_descriptor[self._peers.pop(peer)].discard(peer)
 
     def wait(self, seconds: float, eager: bool = False) -> None:
         if self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
@@ -118,7 +117,7 @@ class ZmqPort(Port):
         self._monitor.close(0)
         self._socket.close(int(1000 * LINGER))
 
-    def _listen(self, max_message: int, tcp: bool) -> None:
+    def _listen(self, max_message: int) -> None:
         listener = self._socket
         listener.router_mandatory = True
         listener.sndhwm = listener.rcvhwm = HIGH_WATER
@@ -129,16 +128,10 @@ class ZmqPort(Port):
         self._monitor.rcvhwm = 0
         self._monitor.connect(watch)
         self._monitor_descriptor = self._monitor.fileno()
-        if tcp:
-            _tcp.bind(listener, self.path)
-        else:
-            listener.bind(f"ipc://{self.path}")
+        _tcp.bind(listener, self.path)
         self._descriptors = listener.fileno(), self._monitor_descriptor, self._bell.fileno()
 
     def _meet(self, peer: bytes, frame: Any) -> None:
         self.forget(peer)
-        descriptor, pid = frame.get(zmq.SRCFD), 0
-        with suppress(zmq.ZMQError, ValueError, IndexError):
-            pid = int(frame.get("Peer-Address").split(":")[3])  # as the kernel knows it, on Linux
-        self._peers[peer] = descriptor, pid
+        descriptor = self._peers[peer] = frame.get(zmq.SRCFD)
         self._by_descriptor.setdefault(descriptor, set()).add(peer)

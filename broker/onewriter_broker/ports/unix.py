@@ -1,4 +1,4 @@
-"""A file's Unix socket, read and written by the file's own thread with no other in between."""
+"""A Unix socket, read and written by its own thread with no other in between."""
 
 import itertools
 import select
@@ -14,6 +14,9 @@ from onewriter_broker.core.store import Delivery
 from onewriter_broker.ports.interface import BACKLOG, ENVELOPE, HIGH_WATER, LINGER, Port
 
 _MOST_READS = 64  # from one peer in one poll
+_MOST_ACCEPTS = 256
+# A socket holds some 200 kB, and a busy round takes 20 ms. So a long message gets time of its own.
+_LONG_MESSAGE, _LONG_TURN, _LONG_GAP = 1 << 20, 0.02, 0.002
 _EXITING = 0.01  # a process closes its sockets a moment before it has ended
 _NO_DESCRIPTORS = 0.05
 _CREDENTIALS = struct.Struct("3i")
@@ -53,27 +56,15 @@ class UnixPort(Port):
 
     def poll(self) -> bool:
         events, self._events = self._events or self._poller.poll(0), []
-        for descriptor, event in events:
+        until = 0.0
+        for descriptor, _ in events:
             if (peer := self._by_descriptor.get(descriptor)) is None:
                 self._attend(descriptor)
                 continue
-            if event & select.POLLOUT:
-                self._flush(peer)
-            if peer.fill():
-                for _ in range(_MOST_READS):
-                    if not peer.fill():
-                        break
-            while peer.arrived and (frame := peer.take()) is not None:
-                try:
-                    message = _wire.decode(frame)
-                except _wire.Malformed as problem:
-                    several = frame is SEVERAL_FRAMES
-                    self._refuse(peer.name, "a message has one frame" if several else problem)
-                    continue
-                if message[0] == _wire.WATCH and self.on_watch:
-                    self.on_watch(peer.name)
-                else:
-                    self.on_message(peer.name, message)
+            self._serve(peer)
+            if peer.arrived or peer.unsent:
+                until = until or time.monotonic() + _LONG_TURN
+                self._go_on_with(peer, descriptor, until)
             if peer.ended:
                 self._drop(peer, descriptor)
         return bool(events)
@@ -89,6 +80,8 @@ class UnixPort(Port):
     def send(self, peer: bytes, message: _wire.Message) -> Delivery:
         if (stream := self._by_name.get(peer)) is None:
             return Delivery.GONE
+        if stream.unsent and message[0] == _wire.PROBE:
+            return Delivery.SENT  # a client that is idle doesn't read them
         if stream.held >= HIGH_WATER:
             return Delivery.FULL
         stream.send(_wire.pack(message))
@@ -127,12 +120,42 @@ class UnixPort(Port):
         if hasattr(self._poller, "close"):
             self._poller.close()
 
+    def _serve(self, peer: _Peer) -> None:
+        behind = peer.held
+        if behind:
+            self._flush(peer)
+        if peer.fill():
+            for _ in range(_MOST_READS):
+                if not peer.fill():
+                    break
+        while peer.arrived and (frame := peer.take()) is not None:
+            try:
+                message = _wire.decode(frame)
+            except _wire.Malformed as problem:
+                several = frame is SEVERAL_FRAMES
+                self._refuse(peer.name, "a message has one frame" if several else problem)
+                continue
+            if message[0] == _wire.WATCH and self.on_watch:
+                self.on_watch(peer.name)
+            elif not (behind and message[0] == _wire.POKE):  # what it asks for is on its way
+                self.on_message(peer.name, message)
+
+    def _go_on_with(self, peer: _Peer, descriptor: int, until: float) -> None:
+        while max(len(peer.arrived), len(peer.unsent)) >= _LONG_MESSAGE and not peer.ended:
+            writable = (descriptor,) * bool(peer.unsent)
+            if time.monotonic() >= until or not _system.readable(
+                (descriptor,), _LONG_GAP, writable
+            ):
+                return
+            self._serve(peer)
+
     def _attend(self, descriptor: int) -> None:
         if descriptor == self._bell.fileno():
             self._bell.recv(4096)
         elif descriptor == self._listener.fileno():
             try:
-                self._meet(self._listener.accept()[0])
+                for _ in range(_MOST_ACCEPTS):
+                    self._meet(self._listener.accept()[0])
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:  # it would be reported again at once

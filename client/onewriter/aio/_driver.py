@@ -62,10 +62,10 @@ class LoopDriver(Driver, LoopWriter):
 
     def _deliver(self) -> None:
         while True:
-            self._wait(lambda: not self._session.pending or any(c.done for c in self._futures))
+            self._wait(lambda: self._at_rest() or any(c.done for c in self._futures))
             self._settle()
             with self._mutex:
-                if not (self._session.pending or any(call.done for call in self._futures)):
+                if self._at_rest() and not any(call.done for call in self._futures):
                     self._courier = None
                     return
 

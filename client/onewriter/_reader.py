@@ -4,6 +4,7 @@ import os
 import sqlite3
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter, sleep
 from typing import NamedTuple
@@ -112,6 +113,14 @@ class Reader:
                 self.connection.close()
             self.closed = True
 
+    def discard(self) -> None:
+        """Close it, and let go of `lock` if this thread got as far as taking it."""
+        try:
+            self.close()
+        finally:
+            with suppress(RuntimeError):
+                self.lock.release()
+
     def __del__(self) -> None:
         if not self.closed:
             self.connection.close()
@@ -145,6 +154,8 @@ def _stat(path: str) -> os.stat_result | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
+        if error.errno is None:
+            raise  # from a signal's handler
         raise sqlite3.OperationalError(f"can't read {path}: {error.strerror}") from None
 
 

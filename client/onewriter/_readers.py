@@ -99,18 +99,20 @@ class Querying:
         except IndexError:
             pass
         else:
-            with reader.lock:
+            try:
                 try:
+                    reader.lock.acquire()  # `with` would slow a lookup by about 3%
                     if perf_counter() < reader.look_at or reader.is_current():
                         rows = reader.cursor.execute(sql, parameters).fetchall()
+                        reader.lock.release()
                         self._idle.append(reader)
                         return rows
                 except sqlite3.Error:
                     pass  # a fresh connection cures some errors, and explains the others
-                except BaseException:
-                    reader.close()  # a half-read cursor would pin its snapshot
-                    raise
-            reader.close()
+                reader.discard()
+            except BaseException:
+                reader.discard()  # a half-read cursor would pin its snapshot
+                raise
         return self._readers.view()._once(sql, parameters)
 
     @abstractmethod

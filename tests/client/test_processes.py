@@ -2,9 +2,14 @@
 
 import os
 import signal
+import sqlite3
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import onewriter
+from onewriter import _reader
 from tests.support import FOREVER, column, eventually, file_status, rows
 
 INSERT = "INSERT INTO t(v) VALUES (?)"
@@ -185,3 +190,40 @@ while True:
     assert column(path, "SELECT v FROM t ORDER BY v") == [*range(-40, 0), *range(1, 41)]
     appended = path.with_name(f"{path.name}.jsonl").read_text().split()
     assert [int(line) for line in appended if line != "0"] == list(range(1, 41))
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize("sql", ["SELECT max(v) FROM t", "SELECT missing FROM t"])
+def test_a_signal_at_any_line_of_a_query_is_raised_and_leaves_no_lock(db, path, sql, interrupt):
+    """A fork waits for the lock of every reader."""
+    traced = [f.__code__ for f in (type(db).query, _reader.Reader.is_current, _reader._stat)]
+
+    def strike(frame, event, argument):
+        nonlocal left
+        if frame.f_code not in traced:
+            return None
+        left -= event == "line"
+        if left == 0 and event == "line":
+            raise interrupt
+        return strike
+
+    with onewriter.connect(path) as other:
+        for line in range(1, 1000):
+            db.execute(INSERT, (line,))
+            assert other.query("SELECT max(v) FROM t")[0][0] == line
+            reader, left, raised = other._idle[-1], line, False
+            reader.look_at = 0.0
+            sys.settrace(strike)
+            try:
+                other.query(sql)
+            except interrupt:
+                raised = True
+            except sqlite3.OperationalError:
+                pass
+            finally:
+                sys.settrace(None)
+            assert raised == (left <= 0), line
+            assert not reader.lock._is_owned(), line
+            if left > 0:
+                break
+    assert 15 < line < 999

@@ -8,7 +8,7 @@ it can trust the shapes; it raises `Malformed` and nothing else.
 import sqlite3
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 import msgpack
 
@@ -60,17 +60,9 @@ Step = tuple[str, tuple[tuple[Value, ...], ...], int | None]
 Reply = tuple[int, bytes]
 """A request's number and its packed outcome."""
 
-
-class Request(NamedTuple):
-    number: int
-    op: int
-    flags: int
-    deadline: float
-    thread: int
-    transaction: int  # the number of its BEGIN, or 0
-    doubt: bytes | None  # on a resend: the ledger under which an earlier broker got it
-    options: dict[str, Any] | None
-    body: bytes
+Request = tuple[int, int, int, float, int, int, bytes | None, dict[str, Any] | None, bytes]
+"""Its number, op, flags, deadline and thread; the number of its BEGIN, or 0; on a resend, the
+ledger under which an earlier broker got it; its options and its body."""
 
 
 class Malformed(Exception):
@@ -102,7 +94,7 @@ def failure(error: sqlite3.Error) -> bytes:
 EMPTY_SUCCESS = pack((OK, ()))
 
 _NONE = type(None)
-_REQUEST_FIELDS = len(Request._fields)
+_REQUEST_FIELDS = len(get_args(Request))
 _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     HELLO: (int, dict),
     REQUESTS: (int, int, tuple),
@@ -147,7 +139,7 @@ _VALUES = frozenset((int, float, str, bytes, _NONE))
 
 
 def decode(frame: bytes | bytearray) -> Message:
-    """A client's message. In REQUESTS, each request has the fields of `Request`."""
+    """A client's message. In REQUESTS, each request is a `Request`."""
     message = _unpack_bounded(frame)
     if type(message) is not tuple or not message or type(message[0]) is not int:
         raise Malformed("a message is an array that starts with its type")

@@ -5,23 +5,30 @@ from contextlib import suppress
 
 
 def feed(data):
-    """The decoder raises only `Malformed`, and what it passes has the shapes that it promises."""
+    """The decoder raises only `Malformed`, and what it passes has the shapes that it promises.
+
+    Returns how many messages and bodies it passed.
+    """
     from onewriter import _wire
 
-    bodies = [data]
+    bodies, passed = [data], 0
     with suppress(_wire.Malformed):
         message = _wire.decode(data)
         assert _wire.decode(_wire.pack(message))[0] == message[0]
         for request in message[3] if message[0] == _wire.REQUESTS else ():
-            assert request.number > 0
-            assert abs(request.deadline) < float("inf")
-            bodies.append(request.body)
+            number, _, _, deadline, *_, body = request
+            assert number > 0
+            assert abs(deadline) < float("inf")
+            bodies.append(body)
+        passed += 1
     for body in bodies:
         with suppress(_wire.Malformed):
             for sql, rows, expect in _wire.decode_steps(body):
                 assert isinstance(sql, str)
                 assert isinstance(expect, int | None)
                 assert all(isinstance(v, int | float | str | bytes | None) for r in rows for v in r)
+            passed += 1
+    return passed
 
 
 def samples():

@@ -49,6 +49,10 @@ def test_outcome_unknown_never_invites_a_retry(text):
     assert "busy" not in message
 
 
+def test_the_fuzzers_seeds_are_good_messages():
+    assert [feed(sample) for sample in samples()] == [1, 2, 1, 1]
+
+
 @thorough
 @given(data=st.binary() | trees.map(msgpack.packb))
 def test_the_decoder_on_any_input(data):

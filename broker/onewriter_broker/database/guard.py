@@ -68,7 +68,6 @@ class Plan:
         "description",
         "inserts",
         "plain",
-        "rebuilds",
         "repeatable",
         "special",
         "sql",
@@ -83,7 +82,7 @@ class Plan:
         self.inserts = verb in ("INSERT", "REPLACE")
         self.special = bool(sql) and verb in _sql.DDL | {"ANALYZE", "REINDEX", "VACUUM"}
         self.cached = True
-        self.rebuilds = self.unlocks_schema = False
+        self.unlocks_schema = False
         self.plain = False  # it changes rows, returns none, and can share a group
         self.description: tuple[Any, ...] = ((), (), ())  # apsw's last, its names and its types
         # These two depend on the schema, and are found when first needed.
@@ -120,7 +119,7 @@ class Guard:
         if plan.changes and "returning" not in sql.lower():
             plan.columns = ()
         if is_rebuild(sql):
-            plan.rebuilds = plan.special = True
+            plan.special = True
         plan.plain = plan.columns == () and not plan.special
         return plan
 

@@ -16,9 +16,10 @@ def test_a_broker_that_dies_between_two_parts_goes_unnoticed(home, monkeypatch, 
 
     def complete_and_kill(driver, request):
         complete(driver, request)
-        parts.extend([request] * bool(request.transaction))
-        if len(parts) == 2 and request.transaction:
-            kill_broker(home)
+        if getattr(request, "transaction", 0):
+            parts.append(request)
+            if len(parts) == 2:
+                kill_broker(home)
 
     with onewriter.connect(home / "a.db") as db:
         db.execute("CREATE TABLE t(n, v)")

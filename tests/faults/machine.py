@@ -58,7 +58,7 @@ class Machine:
 
     def send(self, peer, message):
         if not self._recorder.halted:
-            self._sessions[peer].receive(wire.unpack(wire.pack(message)), self._now)
+            self._sessions[peer].receive(wire.pack(message), self._now)
         return SENT
 
     def is_running(self, peer):
@@ -103,9 +103,11 @@ class Machine:
             if not session.linked:
                 session.link_up(self._now)
             session.tick(self._now)
-            while messages := session.flush(self._now):
-                for message in messages:
-                    scheduler.receive(peer, wire.decode(wire.pack(message)))
+            due = []
+            session.flush(self._now, due.append)
+            while due:
+                scheduler.receive(peer, wire.decode(due.pop(0)))
+                session.flush(self._now, due.append)
         wake = scheduler.advance()
         if scheduler.between_groups:
             wake = min(wake, self._store.tend(self._now - scheduler.last_active))

@@ -59,12 +59,13 @@ def state_changes(monkeypatch, request):
     """Unless the broker is a mutant, a request's state changes only as its table says."""
     seen = Counter()
 
-    def change(request, state):
-        seen[vars(request).get("state"), state] += 1
-        vars(request)["state"] = state
+    slot = at_broker.Request.state
 
-    state = property(lambda request: vars(request)["state"], change)
-    monkeypatch.setattr(at_broker.Request, "state", state, raising=False)
+    def change(request, state):
+        seen[getattr(request, "state", None), state] += 1
+        slot.__set__(request, state)
+
+    monkeypatch.setattr(at_broker.Request, "state", property(slot.__get__, change))
     yield
     assert seen
     if "catches" not in request.node.name:

@@ -80,8 +80,7 @@ class World:
     def at(self, time, action, *arguments):
         heapq.heappush(self._events, (time, next(self._serial), action, arguments))
 
-    def carry(self, message, deliver):
-        packed = wire.pack(message)
+    def carry(self, packed, deliver):
         for _ in range(1 - self.chance(self.weather.lost) + self.chance(self.weather.repeated)):
             late = self.chance(self.weather.late)
             self.after(self.random.uniform(0, 3) if late else 0.0001, deliver, packed)
@@ -172,7 +171,7 @@ class Broker:
         if client.peer != peer:
             return GONE
         if not self._world.disk.halted:
-            self._world.carry(message, lambda packed: client.receive(peer, packed))
+            self._world.carry(wire.pack(message), lambda packed: client.receive(peer, packed))
         return SENT
 
     def is_running(self, peer):
@@ -252,7 +251,7 @@ class Client:
 
     def receive(self, peer, packed):
         if peer == self.peer:
-            self._session.receive(wire.unpack(packed), self._world.now)
+            self._session.receive(packed, self._world.now)
             self._serve()
 
     def hang_up(self, peer):
@@ -281,14 +280,13 @@ class Client:
         session.tick(world.now)
         if not session.linked:
             self.peer = None
-        for message in session.flush(world.now):
-            self._send(broker, peer, message)
+        session.flush(world.now, lambda packed: self._send(broker, peer, packed))
         if self._calls and all(call.done for call in self._calls):
             self._calls = None
             world.after(world.random.uniform(0, 0.0003), self._resume)
 
-    def _send(self, broker, peer, message):
-        self._world.carry(message, lambda packed: broker.receive(peer, packed))
+    def _send(self, broker, peer, packed):
+        self._world.carry(packed, lambda packed: broker.receive(peer, packed))
 
     def _resume(self, error=None):
         world, session = self._world, self._session

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from onewriter._protocol import wire
 from onewriter._protocol.request import IN_DOUBT, MEMBER, QUEUED, UNDONE
 from onewriter_broker.core.commit_delay import CommitDelay
+from onewriter_broker.core.in_doubt import Evidence
 from onewriter_broker.core.receipts import KEEP_PAST_DEADLINE, Entry
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import SLOW, Statistics
-from onewriter_broker.core.store import CommitFailed, Store
+from onewriter_broker.core.store import CommitFailed, Result, Store, Supervisor
 
 MAX_MEMBERS = 2048
 MAX_BYTES = 8 << 20
@@ -34,6 +35,8 @@ class Totals:
 
 
 class Group:
+    supervisor: Supervisor
+
     def __init__(
         self,
         path: str,
@@ -47,6 +50,8 @@ class Group:
         self.full_at = 0.0  # from this time on it takes no more members
         self.members: list[Request] = []
         self.doubted: list[Request] = []  # queued requests that may have been applied already
+        self.running: Request | None = None
+        self.running_since = 0.0
         self.totals = Totals()
         self.commit_took = 0.0  # a moving average
         self.last_size = 0
@@ -64,6 +69,14 @@ class Group:
         self.open = True
         self.full_at = self._clock() + MAX_SECONDS
         self._bytes = 0
+
+    def run(self, request: Request) -> Result:
+        """Raises only `Wait`."""
+        self.running, self.running_since = request, self._clock()
+        try:
+            return self._store.run(request, not self.members, self.supervisor)
+        finally:
+            self.running = None
 
     def add(self, request: Request) -> None:
         request.state = MEMBER
@@ -95,7 +108,8 @@ class Group:
         answer = self._sessions.answer
         for request in members:
             answer(request, request.outcome)
-        self.commit_delay.committed(members, now, min(took, self.commit_took))
+        sync = took if took < self.commit_took else self.commit_took
+        self.commit_delay.committed(members, now, sync)
 
     def undo(self) -> None:
         """Roll back, and have the members run again."""
@@ -106,6 +120,23 @@ class Group:
         for request in reversed(members):
             request.state = UNDONE
             self._requeue(request)
+
+    def settle_doubts(self) -> None:
+        """Not before what is in the group or about to run again is durable: it may be the twin."""
+        queue = self._queue
+        if self.members or (queue and queue[0].state is UNDONE):
+            return
+        evidence = Evidence(self._path, self._store.ledger, self._store.receipts())
+        doubted, self.doubted, now = self.doubted, [], self._clock()
+        for request in doubted:
+            if outcome := evidence.verdict(request, now):
+                self._sessions.answer(request, outcome)
+            else:
+                request.state = QUEUED
+        settled = {request for request in doubted if request.state is not QUEUED}
+        kept = [request for request in queue if request not in settled]
+        queue.clear()
+        queue.extend(kept)
 
     def _requeue(self, request: Request) -> None:
         request.client.rowid = request.rowid

@@ -23,7 +23,7 @@ from onewriter_broker.core.group import Group
 from onewriter_broker.core.request import Client, Request, Transaction
 from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import SLOW, Statistics
-from onewriter_broker.core.store import DONE, SPOILED, Ran, Result, Store
+from onewriter_broker.core.store import DONE, SPOILED, Ran, Store
 
 SOLITARY = 32
 """A client whose transaction had to make room starts this many next ones in groups of their own."""
@@ -31,8 +31,6 @@ SOLITARY = 32
 _MAX_HISTORY = 1 << 20
 
 _log = logging.getLogger("onewriter")
-
-Run = Callable[[Request, bool], Result]
 
 
 class Holder:
@@ -46,7 +44,7 @@ class Holder:
         group: Group,
         queue: deque[Request],
         statistics: Statistics,
-        run: Run,
+        clock: Callable[[], float],
     ) -> None:
         self.current: Transaction | None = None
         self.turns = drop_in.Turns(path, queue)
@@ -56,7 +54,7 @@ class Holder:
         self._group = group
         self._queue = queue
         self._statistics = statistics
-        self._run = run
+        self._clock = clock
 
     def held_by(self, client: Client, number: int) -> Transaction | None:
         held = self.current
@@ -76,47 +74,51 @@ class Holder:
 
     def route(self, request: Request, now: float) -> None:
         """Take a request that names a transaction. This never touches the store."""
-        client = request.client
-        held = self.held_by(client, request.transaction)
-        if held and not held.borrows:
-            held.reserved = held.reserved and request.op == wire.ROLLBACK
-            # A thread that asks again has its last answer, whatever holds the floor back.
-            if client.replies:
-                self._sessions.forget_reply(client, held.previous.get(request.thread, 0))
-            held.previous[request.thread] = request.number
-            held.heard = now
-            held.waiting.append(request)
-        else:
+        client, held = request.client, self.current
+        names_it = held is not None and held.first.number == request.transaction
+        if held is None or not names_it or held.client is not client or held.borrows:
             self._turn_down(request)
+            return
+        held.reserved = held.reserved and request.op == wire.ROLLBACK
+        # A thread that asks again has its last answer, whatever holds the floor back.
+        if client.replies:
+            self._sessions.forget_reply(client, held.previous.get(request.thread, 0))
+        held.previous[request.thread] = request.number
+        held.heard = now
+        held.waiting.append(request)
 
     def seat(self, request: Request, now: float) -> None:
         """Run a BEGIN that has reached the front of the queue, for the first time or again."""
-        held = request.held or Transaction(request, now)
-        if request.held is None:
-            request.rowid = request.client.rowid
-            ran, request.outcome, request.wrote = self._run(request, not self._group.members)
+        if (held := request.held) is None:
+            client = request.client
+            request.rowid = client.rowid
+            if client.solitary:
+                client.solitary -= 1
+            ran, request.outcome, request.wrote = self._group.run(request)
             if ran is not DONE:
                 self.make_room_for(request, ran)
                 return
             if request.outcome != wire.EMPTY_SUCCESS:  # an error, or the result that its key had
                 self._group.add(request)
                 return
-            request.held = self.current = held
-            self._statistics.charge("BEGIN")
             self._sessions.answer(request, request.outcome)
+            self._sessions.flush()  # its client wakes while the rest is noted
+            request.held = self.current = held = Transaction(request, now)
+            request.cancelled = client.gone or request.cancelled
+            self._statistics.charge("BEGIN")
         elif not self._replay(held):
             self.abort("another program wrote to the database while it waited for its turn", now)
             return
         held.seated, held.seated_at = True, now
-        held.heard = max(held.heard, now)
+        if now > held.heard:
+            held.heard = now
 
     def rerun(self, request: Request) -> None:
         """Run a whole transaction again, for its COMMIT or ROLLBACK that was undone as a member."""
         assert request.held is not None
-        first = not self._group.members
         ran: Ran = SPOILED
         if self._replay(request.held):
-            ran, request.outcome, _ = self._run(request, first)
+            ran, request.outcome, _ = self._group.run(request)
         if ran is DONE and request.ends_transaction:
             request.wrote = request.held.wrote and request.op == wire.COMMIT and request.succeeded
             self._group.add(request)
@@ -137,22 +139,21 @@ class Holder:
         if ran is SPOILED:
             self._group.undo()
 
-    def serve(self, clock: Callable[[], float]) -> None:
-        """Run what the seated transaction has sent."""
-        held = self.current
-        assert held is not None
-        if held.closing and not held.question:
+    def serve(self, held: Transaction) -> float:
+        """Run what the seated transaction has sent. Returns the time afterwards."""
+        if held.closing is not None and not held.question:
             self._conclude(held, held.closing)
-        while held.waiting and held.seated and not held.closing and self.current is held:
+        while held.waiting and held.seated and held.closing is None and self.current is held:
             request = held.waiting.popleft()
             if request.cancelled or held.first.cancelled:
                 held.waiting.appendleft(request)
-                self.abort("its client gave up on a request", clock())
-                return
+                self.abort("its client gave up on a request", self._clock())
+                break
             if request.body:
                 held.latest = request
-            self._step(held, request, clock)
-            held.heard = clock()
+            self._step(held, request)
+            held.heard = self._clock()
+        return self._clock()
 
     def displace(self) -> None:
         """Let the members commit without the open transaction, which then comes next."""
@@ -220,33 +221,38 @@ class Holder:
         )
         self._sessions.fail(request, error)
 
-    def _step(self, held: Transaction, request: Request, clock: Callable[[], float]) -> None:
-        first = not self._group.members
-        ran, request.outcome, request.wrote = self._run(request, first)
-        if ran is not DONE and not first:
+    def _step(self, held: Transaction, request: Request) -> None:
+        ran, request.outcome, request.wrote = self._group.run(request)
+        if ran is not DONE and self._group.members:
             held.waiting.appendleft(request)
             self.displace()
         elif ran is not DONE:
             self._sessions.answer(request, request.outcome)
-            self.abort("an earlier statement ended it", clock())
+            self.abort("an earlier statement ended it", self._clock())
         elif request.op >= wire.COMMIT and request.ends_transaction:
-            request.held, request.rowid = held, held.first.rowid
-            request.wrote = (
-                (held.wrote or request.wrote) and request.op == wire.COMMIT and request.succeeded
-            )
-            held.wrote = request.wrote
-            held.first.held = None  # or the two would wait for the cycle collector
-            self._let_go(held, now := clock())
-            if held.reserved:
-                self.turns.lapsed(held, now)
-            self.finish(request, now)
-            for extra in held.waiting:
-                self._turn_down(extra)
-            held.waiting.clear()
+            self._end(held, request)
         else:
-            held.wrote = held.wrote or request.wrote
-            self._remember(held, request, first)
             self._sessions.answer(request, request.outcome)
+            self._sessions.flush()  # its client goes on while the rest is noted
+            held.wrote = held.wrote or request.wrote
+            if held.history is not None:
+                held.history.append(request)
+                held.history_bytes += len(request.body) + len(request.outcome) + 400
+                if held.history_bytes > _MAX_HISTORY:
+                    self._outgrow_history(held)
+
+    def _end(self, held: Transaction, request: Request) -> None:
+        request.held, request.rowid = held, held.first.rowid
+        held.wrote = request.wrote = (
+            (held.wrote or request.wrote) and request.op == wire.COMMIT and request.succeeded
+        )
+        held.first.held = None  # or the two would wait for the cycle collector
+        self._let_go(held, now := self._clock())
+        if held.reserved:
+            self.turns.lapsed(held, now)
+        self.finish(request, now)
+        while held.waiting:
+            self._turn_down(held.waiting.popleft())
 
     def _let_go(self, held: Transaction, now: float) -> None:
         self._statistics.charge(None)
@@ -255,26 +261,19 @@ class Holder:
             where = f"; the longest part began with `{slowest}`" if slowest else ""
             _log.warning("%s: a slow transaction: %s%s", self._path, held.describe(now), where)
 
-    def _remember(self, held: Transaction, request: Request, first: bool) -> None:
-        if held.history is None:
-            return
-        held.history.append(request)
-        held.history_bytes += len(request.body) + len(request.outcome) + 400
-        if held.history_bytes > _MAX_HISTORY:
-            if first:
-                held.history = None
-                self._store.sealed = True
-            else:
-                self.displace()
+    def _outgrow_history(self, held: Transaction) -> None:
+        if self._group.members:
+            self.displace()
+        else:
+            held.history, self._store.sealed = None, True
 
     def _replay(self, held: Transaction) -> bool:
         """Whether the transaction did all that it did before, with the same outcomes."""
         if held.history is None:
             return False
-        first = not self._group.members
         held.seated = True
         for request in (held.first, *held.history):
-            ran, outcome, _ = self._run(request, first)
+            ran, outcome, _ = self._group.run(request)
             if ran is not DONE or not drop_in.is_same_outcome(request, outcome):
                 return False
         return True

@@ -3,8 +3,7 @@
 A store keeps one row for each group. This is the index of those rows, without their content.
 """
 
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onewriter._protocol import wire
@@ -35,12 +34,12 @@ class Term(NamedTuple):
 
 
 class _Row:
-    __slots__ = ("awaited", "expires", "shrank")
+    __slots__ = ("awaited", "clients", "expires", "id")
 
-    def __init__(self, expires: float) -> None:
+    def __init__(self, row_id: int, clients: int, expires: float) -> None:
+        self.id = row_id
+        self.clients = self.awaited = clients  # how many it has, and how many have yet to confirm
         self.expires = expires
-        self.awaited: set[bytes] = set()
-        self.shrank = False
 
 
 class Retention:
@@ -48,43 +47,43 @@ class Retention:
         self.spent: list[int] = []  # rows that nobody needs; the store deletes them
         self.soonest = float("inf")
         self._rows: dict[int, _Row] = {}
-        self._by_client: dict[bytes, deque[tuple[int, int]]] = {}
+        self._by_client: dict[bytes, list[tuple[int, _Row]]] = {}  # with its last number in each
 
-    def add(self, row_id: int, entries: Iterable[Entry], expires: float) -> None:
-        row = self._rows[row_id] = _Row(expires)
+    def add(self, row_id: int, entries: Sequence[Entry], expires: float) -> None:
+        row = self._rows[row_id] = _Row(row_id, len(entries), expires)
         if expires < self.soonest:
             self.soonest = expires
+        by_client = self._by_client
         for client, replies, _ in entries:
-            row.awaited.add(client)
-            if (held := self._by_client.get(client)) is None:
-                held = self._by_client[client] = deque()
-            held.append((max(replies)[0], row_id))
+            item = (replies[0] if len(replies) == 1 else max(replies))[0], row
+            if client in by_client:
+                by_client[client].append(item)
+            else:
+                by_client[client] = [item]
 
     def confirm(self, client: bytes, floor: int) -> None:
-        held = self._by_client.get(client)
-        if held is None:
+        if (held := self._by_client.get(client)) is None:
             return
-        while held and held[0][0] < floor:
-            row_id = held.popleft()[1]
-            if row := self._rows.get(row_id):
-                row.awaited.discard(client)
-                row.shrank = True
-                if not row.awaited:
-                    del self._rows[row_id]
-                    self.spent.append(row_id)
-        if not held:
-            del self._by_client[client]
+        while held[0][0] < floor:
+            row = held.pop(0)[1]
+            row.awaited -= 1
+            if row.awaited == 0:
+                del self._rows[row.id]
+                self.spent.append(row.id)
+            if not held:
+                del self._by_client[client]
+                return
 
     def expire(self, now: float) -> None:
         if now < self.soonest:
             return
-        expired = {row_id for row_id, row in self._rows.items() if row.expires <= now}
-        clients = {client for row_id in expired for client in self._rows.pop(row_id).awaited}
-        self.spent += expired
-        for client in clients:
-            kept = [item for item in self._by_client.pop(client, ()) if item[1] not in expired]
-            if kept:
-                self._by_client[client] = deque(kept)
+        self.spent += [row.id for row in self._rows.values() if row.expires <= now]
+        self._rows = {row.id: row for row in self._rows.values() if row.expires > now}
+        self._by_client = {
+            client: kept
+            for client, held in self._by_client.items()
+            if (kept := [item for item in held if item[1].expires > now])
+        }
         self.soonest = min((row.expires for row in self._rows.values()), default=float("inf"))
 
     def awaited(self) -> set[bytes]:
@@ -93,11 +92,13 @@ class Retention:
 
     def shrunken(self) -> dict[int, set[bytes]]:
         """Rows that hold confirmed receipts beside awaited ones, and the clients still awaited."""
-        return {row_id: set(row.awaited) for row_id, row in self._rows.items() if row.shrank}
+        found: dict[int, set[bytes]] = {}
+        for client, held in self._by_client.items():
+            for _, row in held:
+                if row.awaited < row.clients:
+                    found.setdefault(row.id, set()).add(client)
+        return found
 
-    def rewritten(self, row_id: int) -> None:
+    def rewritten(self, row_id: int, clients: int) -> None:
         if row := self._rows.get(row_id):
-            row.shrank = False
-
-    def __len__(self) -> int:
-        return len(self._rows)
+            row.clients = clients

@@ -1,7 +1,6 @@
 """What the scheduler keeps of a client, a request and an interactive transaction."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from onewriter._protocol import request, wire
@@ -41,13 +40,10 @@ class Client:
 class Request(request.Request):
     """A request at the broker, from when it is accepted until it is answered."""
 
-    outcome = b""
-    wrote = False  # it needs a receipt
-    rowid = 0  # the client's, before it ran
-    failure = b""  # the answer if a failed commit turns out not to have applied it
-    delayed = 0.0  # by turns that were reserved and not used
-    call_back: Callable[[bytes], bytes] | None = None  # while it runs
-    charge: Callable[[str], None]  # the store says which of its statements it starts
+    __slots__ = (
+        *("client", "arrived", "state", "outcome", "wrote", "rowid", "held", "alone", "late"),
+        *("cancelled", "failure", "delayed"),
+    )
 
     def __init__(self, client: Client, fields: wire.Fields, now: float) -> None:
         (
@@ -57,18 +53,22 @@ class Request(request.Request):
             self.deadline,
             self.thread,
             self.transaction,
-            doubt,
+            self.doubt,
             options,
             self.body,
         ) = fields
-        self.op = op = wire.operation(op, options) if options else op
-        self.options, self.client, self.arrived = options, client, now
-        self.doubt = doubt
-        self.state = QUEUED if doubt is None or op in wire.BEGINNING else IN_DOUBT
+        self.op = op = op if options is None else wire.operation(op, options)
+        self.options, self.client, self.arrived = options or None, client, now
+        self.state = QUEUED if self.doubt is None or op in wire.BEGINNING else IN_DOUBT
+        self.outcome = b""
+        self.wrote = False  # it needs a receipt
+        self.rowid = 0  # the client's, before it ran
         self.held: Transaction | None = None  # the transaction that it begins or ends
         self.alone = False  # it must be the first of its group
         self.late = False  # it came after the broker began to leave
         self.cancelled = False
+        self.failure = b""  # the answer if a failed commit turns out not to have applied it
+        self.delayed = 0.0  # by turns that were reserved and not used
 
     @property
     def succeeded(self) -> bool:

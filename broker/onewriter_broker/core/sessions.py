@@ -72,7 +72,7 @@ class Sessions:
             size = len(request.body)
             queued = self._queued_bytes + size + _REQUEST_BYTES
             # The holder must always be able to finish, since that is what empties the queue.
-            exempt = request.transaction and len(unanswered) < most
+            exempt = request.transaction != 0 and len(unanswered) < most
             if size > limits.max_message:
                 self._turn_away(request, f"is over {limits.max_message} bytes (--max-message)")
             elif not exempt and len(unanswered) + len(client.replies) >= most:
@@ -136,7 +136,7 @@ class Sessions:
                 self._due[client] = None
             else:
                 client.outbox = []
-        self.blocked = bool(self._due)
+        self.blocked = len(self._due) > 0
 
     def send(self, client: Client, message: wire.Message) -> Delivery:
         delivery = self._port.send(client.peer, message)

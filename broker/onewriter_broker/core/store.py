@@ -11,8 +11,24 @@ from onewriter._protocol import wire
 from onewriter_broker.core.receipts import Entry
 from onewriter_broker.core.request import Client, Request
 
+NEVER = float("inf")
+
 Interruption = Callable[[], sqlite3.Error | None]
 """Called now and then during long work. An error that it returns ends the request."""
+
+
+class Supervisor(Protocol):
+    """What a store reports to, and asks, while it runs a request."""
+
+    @property
+    def charge(self) -> Callable[[str], None]:
+        """Call it with each statement that the request starts."""
+
+    def interruption(self) -> sqlite3.Error | None:
+        """Call it now and then during long work. An error that it returns ends the request."""
+
+    def call_back(self, call: bytes, /) -> bytes:
+        """Have the request's client run one of its own SQL functions."""
 
 
 Ran = Literal["done", "spoiled", "needs room"]
@@ -65,7 +81,7 @@ class Store(Protocol):
         Raises `Wait`, `Misplaced` or an `sqlite3.Error`.
         """
 
-    def run(self, request: Request, first: bool, interruption: Interruption) -> Result:
+    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
         """Carry out a request of any kind. Raises only `Wait`.
 
         `first` says that no other member precedes it, or its transaction, in the group.

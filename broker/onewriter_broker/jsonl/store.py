@@ -22,9 +22,9 @@ from onewriter_broker.core.store import (
     DONE,
     NEEDS_ROOM,
     CommitFailed,
-    Interruption,
     Misplaced,
     Result,
+    Supervisor,
     Wait,
 )
 from onewriter_broker.disk.open_files import FileClaim, Occupied
@@ -82,7 +82,7 @@ class Log:
                 raise self._explain(error) from None
             raise
 
-    def run(self, request: Request, first: bool, interruption: Interruption) -> Result:
+    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
         assert self._target is not None
         if _is_verbatim(request) != self._target.verbatim:
             if first:

@@ -105,7 +105,7 @@ class Worker:
         scheduler = self._scheduler
         if held := scheduler.holder.current:
             return now - held.since
-        return now - scheduler.running_since if scheduler.running else 0.0
+        return now - scheduler.group.running_since if scheduler.group.running else 0.0
 
     def sample(self, now: float) -> None:
         """About once a second, so that `report` can give recent rates."""
@@ -114,13 +114,14 @@ class Worker:
     def report(self) -> dict[str, Any]:
         """From the main thread, so that it answers whatever the writer is doing."""
         scheduler, now = self._scheduler, time.monotonic()
-        held, running, totals = scheduler.holder.current, scheduler.running, scheduler.group.totals
+        held, group = scheduler.holder.current, scheduler.group
+        running, totals = group.running, group.totals
         holder = None
         if request := running or (held and held.latest):
             holder = {
                 "pid": request.client.pid,
                 "program": request.client.program,
-                "seconds": now - (held.since if held else scheduler.running_since),
+                "seconds": now - (held.since if held else group.running_since),
                 "statement": request.statement(),
                 "borrowing": held.reason if held else None,
             }
@@ -150,7 +151,7 @@ class Worker:
             "statements": statistics.longest(_MOST_LISTED),
             "wait_histogram": statistics.waits.report(),
             "commit_histogram": statistics.commits.report(),
-            "waiting_for": scheduler.obstacle or None,
+            "waiting_for": scheduler.supervisor.obstacle or None,
             "requests": totals.requests,
             "commits": totals.groups,
             "commit_seconds": totals.commit_seconds,
@@ -186,22 +187,22 @@ class Worker:
 
     def _serve(self) -> None:
         scheduler, port, store, clock = self._scheduler, self.port, self._store, time.monotonic
-        wake, slept = 0.0, LONGEST_SPIN
-        while not scheduler.finished:
+        group, holder, wake, slept = scheduler.group, scheduler.holder, 0.0, LONGEST_SPIN
+        while not (self.leaving and scheduler.finished):
             if (seconds := wake - (now := clock())) <= 0:
                 port.poll()
-            elif held := scheduler.holder.current:  # if it was just served, it will send more
-                port.poll(seconds, spin=now - held.heard < LONGEST_SPIN and not held.borrows)
+            elif (held := holder.current) is not None:  # if it was just served, it will send more
+                port.poll(seconds, now - held.heard < LONGEST_SPIN and not held.borrows)
             else:  # and so will a lone client, if its last request came soon after a reply
-                port.poll(seconds, spin=slept < LONGEST_SPIN and scheduler.group.last_size == 1)
+                port.poll(seconds, slept < LONGEST_SPIN and group.last_size == 1)
                 slept = clock() - now
-            for peer in port.suspects(clock()):
-                self._check_on(peer)
             wake = scheduler.advance()
-            if scheduler.between_groups:
-                now = clock()
-                if store.changes and store.changes.wanted:
-                    wake = min(wake, self._publish(store.changes, now))
+            for peer in port.suspects(now := clock()):
+                self._check_on(peer)
+                wake = 0.0
+            if not group.open and scheduler.between_groups:
+                if (changes := store.changes) is not None and changes.wanted:
+                    wake = min(wake, self._publish(changes, now))
                 wake = min(wake, store.tend(now - scheduler.last_active))
 
     def _meet(self, details: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ from onewriter_broker.core.store import (
     Interruption,
     Misplaced,
     Result,
+    Supervisor,
     Wait,
 )
 from onewriter_broker.disk import filesystems
@@ -59,6 +60,7 @@ class Database:
     ) -> None:
         self.ledger = b""
         self.crashed = self._frozen = False
+        self.sealed = True
         self._path = path
         self._marker = os.fsencode(freezing.marker_of(path))
         self._settings = settings
@@ -73,14 +75,6 @@ class Database:
         self._opened: Opened | None = None  # while a group is open
         self._refusal: sqlite3.Error = Unavailable(f"{path} is being restored")
         self._unvetted: sqlite3.Error | None = None  # why a new schema couldn't be read
-
-    @property
-    def sealed(self) -> bool:
-        return self._opened is None or self._opened.runner.sealed
-
-    @sealed.setter
-    def sealed(self, value: bool) -> None:
-        self._group().runner.sealed = value
 
     def open(self) -> None:
         """Learn the ledger's name for the first clients. What fails here fails their requests."""
@@ -112,14 +106,14 @@ class Database:
                 raise
             self.ledger, self._refusal = b"", error  # a group with no connection, for that alone
             return
-        self._opened, self._frozen = opened, os.access(self._marker, os.F_OK)
+        self._opened, self._frozen, self.sealed = opened, os.access(self._marker, os.F_OK), False
         self.ledger = opened.ledger.name if opened.ledger else b""
         # A foreign commit between a rollback and its replay would fail an innocent transaction.
         foreign = self._direct_writers.are_active(self._clock())
         opened.runner.sharing = not (foreign or self._settings.no_shared_commits)
         opened.file.db.set_busy_timeout(BUSY_TIMEOUT_MS)
 
-    def run(self, request: Request, first: bool, interruption: Interruption) -> Result:
+    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
         opened, op = self._opened, request.op
         if self._frozen and request.state is QUEUED and op in _REFUSED_WHEN_FROZEN:
             return DONE, wire.failure(freezing.refusal(self._path)), False
@@ -128,15 +122,18 @@ class Database:
         ):
             return NEEDS_ROOM, b"", False  # with damage, to be refused at the next begin
         if op == wire.RESTORE:
-            return self._restore(request, interruption)
+            return self._restore(request, supervisor.interruption)
         if opened is None:
             return DONE, wire.failure(self._refusal), False
         if op < wire.WRITE:
             return self._checkpoint(opened, request)
         try:
-            return opened.runner.run(request, first, interruption)
+            result = opened.runner.run(request, first, supervisor)
         except IsVacuum:
-            return self._vacuum(opened, request, interruption)
+            result = self._vacuum(opened, request, supervisor)
+        if opened.runner.sealed:
+            self.sealed = True
+        return result
 
     def commit(self, entries: list[Entry], keep_until: float) -> None:
         if (opened := self._opened) is None:
@@ -252,6 +249,7 @@ class Database:
 
     def _end(self, opened: Opened) -> None:
         self._opened = self._unvetted = None
+        self.sealed = True
         self._direct_writers.released(self._clock())
         opened.worn |= opened.drop_in.settings.permanent
         if opened.runner.met_damage:
@@ -273,14 +271,14 @@ class Database:
         except (apsw.Error, OSError):
             return False
 
-    def _vacuum(self, opened: Opened, request: Request, interruption: Interruption) -> Result:
+    def _vacuum(self, opened: Opened, request: Request, supervisor: Supervisor) -> Result:
         """It changes no data, so it needs no receipt."""
         opened.worn = True  # pages move, and a layout pragma would linger
         try:
             opened.file.connection.run("ROLLBACK")
             opened.file.db.set_busy_timeout(0)
             opened.file.apply_layout(request.option("layout") or ())
-            opened.executor.vacuum(interruption)
+            opened.executor.vacuum(supervisor)
         except apsw.BusyError:
             raise Wait(self._foreign_holder()) from None
         except (apsw.Error, sqlite3.Error, MemoryError) as error:

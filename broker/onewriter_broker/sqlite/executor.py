@@ -11,7 +11,7 @@ import apsw
 from onewriter._protocol import scanning, wire
 from onewriter._protocol.errors import Conflict, LimitExceeded
 from onewriter_broker.core.request import Client, Request
-from onewriter_broker.core.store import Interruption
+from onewriter_broker.core.store import Supervisor
 from onewriter_broker.sqlite import time_zones, wide_rows
 from onewriter_broker.sqlite.authorizer import Authorizer
 from onewriter_broker.sqlite.bytecode import Bytecode
@@ -52,11 +52,11 @@ class Executor:
         self._max_result = max_result
         self._plans = plans
         self._client: Client | None = None
-        self._interruption: Interruption | None = None
+        self._supervisor: Supervisor | None = None  # while a client's statements run
         self._zone = time_zones.Zone()
         self._foreign_keys = -1
         self._changes = self._changes_before = 0
-        self._room = self._taken = 0  # the bytes of rows that this request may have, and has
+        self._room = 0  # the bytes of rows that this request may still have
         db.authorizer = authorizer.authorize
         db.set_progress_handler(self._should_stop, _STEPS_BETWEEN_LOOKS)
         # SQLite keeps these for the connection, where they would tell of other clients' writes.
@@ -77,7 +77,7 @@ class Executor:
             self._foreign_keys = foreign_keys
             self._plans.choose(foreign_keys=bool(foreign_keys))
 
-    def plan(self, request: Request, first: bool) -> Planned:
+    def plan(self, request: Request, first: bool, supervisor: Supervisor) -> Planned:
         try:
             steps = wire.decode_steps(request.body)
         except wire.Malformed as problem:
@@ -85,7 +85,7 @@ class Executor:
         plans = self._plans.by_text
         planned = []
         for sql, rows, expect in steps:
-            planned.append((plans.get(sql) or self._new_plan(sql), rows, expect))
+            planned.append((plans[sql] if sql in plans else self._new_plan(sql), rows, expect))
         return planned
 
     def forget_schema(self) -> None:
@@ -111,13 +111,13 @@ class Executor:
         return None if (latest := self._db.last_insert_rowid()) == _NO_ROW else latest
 
     def run(
-        self, request: Request, steps: Planned, interruption: Interruption, room: int = 1 << 62
+        self, request: Request, steps: Planned, supervisor: Supervisor, room: int = 1 << 62
     ) -> list[Result]:
         """On an error, the caller undoes whatever was done. `room` bounds the rows, in bytes."""
-        db, cursor = self._db, self._cursor
+        db, cursor, charge = self._db, self._cursor, supervisor.charge
         results: list[Result] = []
-        self._interruption, self._room = interruption, room
-        self._taken = 0
+        self._supervisor = supervisor
+        self._room = room if room < self._max_result else self._max_result
         self.authorizer.armed = self._zone.unexamined = True
         try:
             for plan, rows, expect in steps:
@@ -125,7 +125,7 @@ class Executor:
                     raise apsw.exception_for(apsw.SQLITE_INTERRUPT)
                 if request.client.zone != time_zones.common:
                     self._enter_zone(request.client.zone, plan, rows)
-                request.charge(plan.sql)
+                charge(plan.sql)
                 count, rowid = 0, None
                 found: list[Any] = []
                 db.set_last_insert_rowid(_NO_ROW)
@@ -133,19 +133,19 @@ class Executor:
                     if plan.plain:
                         cursor.execute(plan.sql, row, can_cache=plan.cached)
                     else:
-                        self._run_for_rows(plan, row, found)
+                        found += self._fetch(plan, row)
                     if plan.changes:
                         self._changes = db.changes()
                         count += self._changes
                 if plan.inserts and count and (latest := db.last_insert_rowid()) != _NO_ROW:
                     rowid = request.client.rowid = latest
-                if plan.plain:
-                    results.append((count, rowid, (), ()))
-                else:
-                    results.append(self._result(plan, rows, count, rowid, found))
-                if expect is not None and results[-1][0] != expect:
+                columns = () if plan.plain else self._describe(plan, rows, found)
+                if not plan.changes:
+                    count = len(found)
+                results.append((count, rowid, columns, found))
+                if expect is not None and count != expect:
                     raise Conflict(
-                        f"statement {len(results)} expected {expect} rows and met {results[-1][0]};"
+                        f"statement {len(results)} expected {expect} rows and met {count};"
                         " nothing was applied"
                     )
             return _summarized(results) if request.flags & wire.SCRIPT else results
@@ -154,17 +154,17 @@ class Executor:
             raise
         finally:
             self.authorizer.armed = self._zone.unexamined = False
-            self._interruption = None
+            self._supervisor = None
             if self._zone.held is not None:
                 self._zone.leave()
 
-    def vacuum(self, interruption: Interruption) -> None:
+    def vacuum(self, supervisor: Supervisor) -> None:
         """VACUUM attaches a database and begins a transaction, so the authorizer stands aside."""
-        self._interruption, self.interrupted = interruption, None
+        self._supervisor, self.interrupted = supervisor, None
         try:
             self._db.execute("VACUUM", can_cache=False)
         finally:
-            self._interruption = None
+            self._supervisor = None
 
     def require_foreign_keys(self) -> None:
         """A deferred violation would otherwise fail the whole group's COMMIT."""
@@ -239,29 +239,39 @@ class Executor:
         self._plans.add(sql, plan)
         return plan
 
-    def _run_for_rows(self, plan: Plan, row: wire.Row, found: list[Any]) -> None:
-        room = min(self._room, self._max_result)
-        fetch = partial(self._fetch, plan, row, found, room)
-        columns = len(self._columns(plan, row)) if plan.verb in scanning.QUERIES else 0
+    def _fetch(self, plan: Plan, row: wire.Row) -> list[Any]:
+        """A row can be measured only once it is built, so each column first gets only its share."""
+        db = self._db
+        columns = len(self._columns(plan, row)) if plan.queries else 0
         if columns < 2:
-            fetch()
-        elif not wide_rows.fetch_if_it_fits(self._db, plan.sql, row, columns, room, fetch):
+            return self._rows(plan, row)
+        longest = db.limit(apsw.SQLITE_LIMIT_LENGTH, wide_rows.WIDEST // columns)
+        try:
+            return self._rows(plan, row)
+        except apsw.TooBigError:
+            pass
+        finally:
+            db.limit(apsw.SQLITE_LIMIT_LENGTH, longest)
+        if not wide_rows.fits(db, plan.sql, row, columns, self._room):
             raise self._too_large()
+        return self._rows(plan, row)
 
-    def _fetch(self, plan: Plan, row: wire.Row, found: list[Any], room: int) -> None:
-        cursor, taken = self._cursor, self._taken
+    def _rows(self, plan: Plan, row: wire.Row) -> list[Any]:
+        cursor, room = self._cursor, self._room
         rows: list[Any] = []
         for values in cursor.execute(plan.sql, row, can_cache=plan.cached):
-            if not rows and (description := cursor.get_description()) != plan.description[0]:
-                plan.description = description, *zip(*description, strict=True)
+            # With no plans, the schema has changed in this very request.
+            if not rows and not (plan.description and plan.cached and self._plans.by_text):
+                plan.description = (*zip(*cursor.get_description(), strict=True),) or ((), ())
             rows.append(values)
-            taken += 48
+            room -= 48 + 16 * len(values)
             for value in values:
-                taken += 16 + len(value) if type(value) in _SIZED else 16
-            if taken > room:
+                if type(value) is str or type(value) is bytes:
+                    room -= len(value)
+            if room < 0:
                 raise self._too_large()
-        found += rows
-        self._taken = taken
+        self._room = room
+        return rows
 
     def _too_large(self) -> LimitExceeded:
         return LimitExceeded(
@@ -269,24 +279,19 @@ class Executor:
             " Read large results with query()"
         )
 
-    def _result(
-        self,
-        plan: Plan,
-        rows: tuple[wire.Row, ...],
-        count: int,
-        rowid: int | None,
-        found: list[Any],
-    ) -> Result:
+    def _describe(
+        self, plan: Plan, rows: tuple[wire.Row, ...], found: list[Any]
+    ) -> tuple[str, ...]:
         columns: tuple[str, ...] = ()
         if found:
-            _, columns, self.types = plan.description
+            columns, self.types = plan.description
         if plan.special:
             self.forget_schema()
         elif plan.sql and rows and not found:
             columns = self._columns(plan, rows[0])
         if not columns:
-            found = []  # incremental_vacuum gives an empty row for each page
-        return count if plan.changes else len(found), rowid, columns, found
+            found.clear()  # incremental_vacuum gives an empty row for each page
+        return columns
 
     def _columns(self, plan: Plan, row: tuple[Any, ...]) -> tuple[str, ...]:
         """apsw describes a statement only while it has a row, or to a tracer before it runs."""
@@ -312,17 +317,14 @@ class Executor:
 
     def _should_stop(self) -> bool:
         """Never true for the broker's own statements: that would interrupt a ROLLBACK."""
-        if self._interruption is None:
+        if self._supervisor is None:
             return False
-        self.interrupted = self.interrupted or self._interruption()
+        self.interrupted = self.interrupted or self._supervisor.interruption()
         return self.interrupted is not None
 
     def _last_insert_rowid(self) -> int:
         latest = self._db.last_insert_rowid()  # set within this statement, by a trigger perhaps
         return latest if latest != _NO_ROW or self._client is None else self._client.rowid
-
-
-_SIZED = (str, bytes)
 
 
 def _summarized(results: list[Result]) -> list[Result]:

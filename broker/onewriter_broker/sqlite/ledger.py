@@ -54,11 +54,11 @@ class Ledger:
         self._key_ttl = ttl
         self._clock = clock
         self._established = self._establishing = False  # the table has this ledger's header
-        # Never used twice, so not even a second broker could overwrite a receipt.
+        # A range of our own, so not even a second broker could overwrite a receipt.
         self._first_row = self._next_row = random.SystemRandom().getrandbits(46) + 1
         self._added: tuple[int, list[Entry], float] | None = None
         self._deleted = 0
-        self._rewritten: list[int] = []
+        self._rewritten: list[tuple[int, int]] = []  # and how many clients each now has
         self._sweep_at = 0.0  # by the wall clock, as are the keys' expiries
         self._swept_to = ""
         self._first_expiry = float("inf")
@@ -80,22 +80,29 @@ class Ledger:
             yield from _parse(body)[2]
 
     def write(self, entries: list[Entry], keep_until: float) -> None:
-        self._establish()
-        now = self._clock()
-        lifetime = keep_until - now
-        row_id = self._next_row = self._next_row + 1
-        self._delete_spent(now)
+        if not self._established:
+            self._establish()
+        now, wall, retention = self._clock(), time.time(), self.retention
+        retention.expire(now)
+        # The group takes over a row of ours that is spent, which saves a statement.
+        spent, lifetime = retention.spent, keep_until - now
+        if self._deleted < len(spent) and self._is_ours(row_id := spent[self._deleted]):
+            self._deleted += 1
+        else:
+            row_id = self._next_row = self._next_row + 1
+        if self._deleted < len(spent):
+            self._delete_spent(now)
         body = wire.pack((lifetime, keep_until, entries))
-        self._connection.run(_PUT, (row_id, time.time() + lifetime, body))
+        self._connection.run(_PUT, (row_id, wall + lifetime, body))
         self._added = row_id, entries, keep_until
-        if time.time() >= self._sweep_at:
+        if wall >= self._sweep_at:
             self._sweep_keys(_SWEPT_IN_A_COMMIT)
 
     def committed(self) -> None:
         del self.retention.spent[: self._deleted]
-        for row_id in self._rewritten:
-            self.retention.rewritten(row_id)
-        if self._added:
+        for row_id, clients in self._rewritten:
+            self.retention.rewritten(row_id, clients)
+        if self._added is not None:
             self.retention.add(*self._added)
         self._established = self._established or self._establishing
         self._added, self._deleted, self._rewritten, self._establishing = None, 0, [], False
@@ -135,12 +142,12 @@ class Ledger:
         for row_id, expires, body in self._group_rows():
             lifetime, keep_until, entries = _parse(body)
             kept = [e for e in entries if row_id not in shrunken or e[0] in shrunken[row_id]]
-            if closing and self._first_row < row_id <= self._next_row:
+            if closing and self._is_ours(row_id):
                 kept = [self._without_rows(entry) for entry in kept]
             if kept != entries:
                 body = wire.pack((lifetime, keep_until, kept))
                 self._connection.run(_PUT, (row_id, expires, body))
-        self._rewritten = list(shrunken)
+        self._rewritten = [(row_id, len(clients)) for row_id, clients in shrunken.items()]
         if time.time() >= self._sweep_at:
             self._sweep_keys(_SWEPT_WHEN_IDLE)
 
@@ -151,6 +158,9 @@ class Ledger:
         if not has_key and self.retention.awaited() <= told:
             self._connection.run(f"DROP TABLE {RECEIPTS}")
             self.root_page, self._established = 0, False
+
+    def _is_ours(self, row_id: int) -> bool:
+        return self._first_row < row_id <= self._next_row
 
     def _without_rows(self, entry: Entry) -> Entry:
         """Its client was sent these replies, and a closed file must not keep deleted data."""

@@ -25,6 +25,7 @@ class Plan:
         "foreign_keys",
         "inserts",
         "plain",
+        "queries",
         "repeatable",
         "special",
         "sql",
@@ -37,15 +38,16 @@ class Plan:
         self.verb = verb
         self.changes = verb in scanning.DML
         self.inserts = verb in ("INSERT", "REPLACE")
+        self.queries = verb in scanning.QUERIES
         self.special = bool(sql) and verb in scanning.DDL | {"ANALYZE", "REINDEX", "VACUUM"}
         self.cached = True
         self.unlocks_schema = False
         self.plain = False  # it changes rows, returns none, and can share a group
-        self.description: tuple[Any, ...] = ((), (), ())  # apsw's last, its names and its types
         # These depend on the schema, and are found when first needed.
         self.foreign_keys = 0  # and on this, as it was when the plan was made
         self.bytecode: Bytecode | None = None
         self.columns: tuple[str, ...] | None = None
+        self.description: tuple[Any, ...] = ()  # its columns' names and types, once it had a row
         self.repeatable: bool | None = None
 
 

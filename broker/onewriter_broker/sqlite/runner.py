@@ -13,7 +13,7 @@ import apsw
 from onewriter._protocol import wire
 from onewriter._protocol.errors import Conflict
 from onewriter_broker.core.request import Request
-from onewriter_broker.core.store import DONE, NEEDS_ROOM, SPOILED, Interruption, Ran, Result
+from onewriter_broker.core.store import DONE, NEEDS_ROOM, SPOILED, Ran, Result, Supervisor
 from onewriter_broker.sqlite.drop_in.statements import DropIn
 from onewriter_broker.sqlite.executor import Executor, NeedsRoom, Planned
 from onewriter_broker.sqlite.file.connection import Connection
@@ -59,17 +59,17 @@ class Runner:
         self._nested = False  # the open transaction is a savepoint behind other members
         self._depth = 0
 
-    def run(self, request: Request, first: bool, interruption: Interruption) -> Result:
+    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
         """Raises only `IsVacuum`."""
         executor, rowid, before = self._executor, request.client.rowid, self._db.total_changes()
         executor.interrupted = executor.authorizer.refusal = None
-        if drop_in := self._drop_in if request.flags & wire.DROP_IN else None:
+        if (drop_in := self._drop_in if request.flags & wire.DROP_IN else None) is not None:
             drop_in.start(before)
         elif self._drop_in.settings.active:
             self._drop_in.settings.adopt({}, None)
         try:
             if request.op == wire.WRITE or request.op == wire.STATEMENTS:
-                return self._run_statements(request, first, interruption, drop_in, before)
+                return self._run_statements(request, first, supervisor, drop_in, before)
             return self._control(request, first, before)
         except NeedsRoom:
             return NEEDS_ROOM, b"", False
@@ -80,7 +80,7 @@ class Runner:
             failed = error if isinstance(error, _Failed) else _Failed(error, SPOILED)
             return self._result_of(failed, request, first, drop_in)
         finally:
-            if drop_in and (drop_in.settings.called or drop_in.settings.permanent):
+            if drop_in is not None and (drop_in.settings.called or drop_in.settings.permanent):
                 self.sealed, self._repeatable = True, False
 
     def reset(self) -> None:
@@ -102,18 +102,19 @@ class Runner:
         self,
         request: Request,
         first: bool,
-        interruption: Interruption,
+        supervisor: Supervisor,
         drop_in: DropIn | None,
         before: int,
     ) -> Result:
         """A WRITE, which is `whole`, or the STATEMENTS of an open transaction."""
         executor, whole, options = self._executor, request.op == wire.WRITE, request.options
+        performer = executor if drop_in is None else drop_in
         if whole:
             executor.enter(request, before)
         try:
-            if whole and options and (known := self._recall_key(options)):
+            if options is not None and whole and (known := self._recall_key(options)):
                 return DONE, known, False
-            steps = (drop_in or executor).plan(request, first)
+            steps = performer.plan(request, first, supervisor)
         except sqlite3.Error as error:
             raise _Failed(error) from None
         special = savepoint = False
@@ -135,7 +136,7 @@ class Runner:
         if savepoint := savepoint or (special and not whole):
             self._connection.run("SAVEPOINT request")
         try:
-            results = (drop_in or executor).run(request, steps, interruption)
+            results = performer.run(request, steps, supervisor)
             wrote = self._db.total_changes() != before or (special and self.schema.acted(steps))
             if whole:
                 if special:
@@ -147,7 +148,7 @@ class Runner:
             raise self._undo(error, whole, savepoint, special, keeps, before) from None
         if savepoint:
             self._connection.run("RELEASE request")
-        if options:
+        if options is not None:
             wrote |= "blob" in options or (whole and self._store_key(options, outcome))
         return DONE, outcome, wrote
 

@@ -4,28 +4,15 @@ SQLite limits each value, and not their sum. So each column is first limited to 
 query that has a longer value than that is measured a column at a time, and run again if it fits.
 """
 
-from collections.abc import Callable
-
 import apsw
 
 from onewriter._protocol import wire
 
-_WIDEST = 128 << 20  # bytes of a row that is built without being measured first
+WIDEST = 128 << 20
+"""The bytes of a row that is built without being measured first."""
 
 
-def fetch_if_it_fits(
-    db: apsw.Connection, sql: str, row: wire.Row, columns: int, room: int, fetch: Callable[[], None]
-) -> bool:
-    """`fetch` runs the query, and must leave nothing behind if it raises."""
-    longest = db.limit(apsw.SQLITE_LIMIT_LENGTH)
-    db.limit(apsw.SQLITE_LIMIT_LENGTH, _WIDEST // columns)
-    try:
-        fetch()
-        return True
-    except apsw.TooBigError:
-        pass
-    finally:
-        db.limit(apsw.SQLITE_LIMIT_LENGTH, longest)
+def fits(db: apsw.Connection, sql: str, row: wire.Row, columns: int, room: int) -> bool:
     names = [f"c{number}" for number in range(columns)]
     query, nothing = sql.removesuffix(";"), ", ".join(f"NULL AS {name}" for name in names)
     for name in names:
@@ -38,5 +25,4 @@ def fetch_if_it_fits(
             room -= db.execute(measuring, row, can_cache=False).get or 0
         if room < 0:
             return False
-    fetch()
     return True

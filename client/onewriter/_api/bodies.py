@@ -5,7 +5,7 @@ applies nothing, and a slow iterator never holds the writer.
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 from onewriter._api.reads import require_read
@@ -27,7 +27,8 @@ Settings = tuple[list[str], bool | None, tuple[str, ...]]
 """A script's other statements, its choice of foreign keys, and its layout pragmas."""
 
 _BARE = frozenset(("DEFERRED", "IMMEDIATE", "EXCLUSIVE", "TRANSACTION", ";"))
-_MOST_COUNTED = 512
+_NO_BATCH = str, Statement
+_MOST_REMEMBERED = 512
 _FEW_STEPS = 16
 _PART_SIZE = 2 << 20
 _OVERHEAD = 48  # counted for each row or step, which keeps a part within the wire's array limit
@@ -47,7 +48,6 @@ class Work(NamedTuple):
 class Dialect:
     """SQLite's. Another back end's differs in how it reads SQL text and binds values."""
 
-    pack: Callable[[Sequence[wire.Step]], Body] = staticmethod(wire.pack)
     size: Callable[[Body], int] = staticmethod(len)
     slots_of = staticmethod(slots_of)
     bind = staticmethod(bind)
@@ -56,29 +56,28 @@ class Dialect:
     only_reads = staticmethod(scanning.only_reads)
     require_read = staticmethod(require_read)
 
-    plain: frozenset[object] = PLAIN  # `bind` changes no value of these types, and no int that fits
+    def __init__(self, pack: Callable[[Sequence[wire.Step]], Body], plain: Set[object]) -> None:
+        """`bind` changes no value whose type is `plain`, and no integer that fits."""
+        self.pack = pack
+        self._plain = plain
+        self._slots: dict[str, tuple[str | None, ...]] = {}
 
-    def __init__(self) -> None:
-        self._counts: dict[str, int] = {}  # of each statement's parameters
-
-    def body_of(self, sql: str, parameters: Parameters) -> Body:
-        if (
-            type(parameters) is tuple
-            and type(sql) is str
-            and self._counts.get(sql) == len(parameters)
-        ):
+    def step(self, sql: str, parameters: Parameters, expect: int | None = None) -> wire.Step:
+        if type(sql) is not str or (slots := self._slots.get(sql)) is None:
+            slots = self._learn(sql)
+        if type(parameters) is tuple and len(parameters) == len(slots):
             for value in parameters:
-                kind = type(value)
-                if kind not in self.plain and not (kind is int and -(2**63) <= value < 2**63):
+                if type(value) is int:
+                    if not -(2**63) <= value < 2**63:
+                        break
+                elif type(value) not in self._plain:
                     break
             else:
-                return self.pack(((sql, (parameters,), None),))
-        slots = self.slots_of(sql)
-        if len(self._counts) >= _MOST_COUNTED:
-            self._counts.clear()
-        if len(sql) <= LONGEST_CACHED:
-            self._counts[sql] = len(slots)
-        return self.pack(((sql, (self.bind(slots, parameters),), None),))
+                return sql, (parameters,), expect
+        return sql, (self.bind(slots, parameters),), expect
+
+    def body_of(self, sql: str, parameters: Parameters) -> Body:
+        return self.pack((self.step(sql, parameters),))
 
     def of_rows(self, sql: str, rows: Iterable[Parameters]) -> Work:
         slots = self.slots_of(sql)
@@ -87,9 +86,14 @@ class Dialect:
         return Work([self.pack(((sql, tuple(chunk), None),)) for chunk in chunks])
 
     def of_batch(self, statements: Batch) -> Work:
-        if isinstance(statements, str | Statement):
+        if isinstance(statements, _NO_BATCH):
             raise TypeError("batch() takes a list of statements; use script() for SQL text")
-        steps = list(map(self._step, statements))
+        steps = []
+        for item in statements:
+            if type(item) is tuple and len(item) == 2:
+                steps.append(self.step(item[0], item[1]))
+            else:
+                steps.append(self.step(*_statement(item)))
         if len(steps) <= _FEW_STEPS and self.size(body := self.pack(steps)) <= _PART_SIZE // 4:
             return Work([body])  # as `_pack_steps` would have it
         return Work(self._pack_steps(steps))
@@ -139,18 +143,28 @@ class Dialect:
                 "the script begins a transaction and never commits it; is it cut short?"
             )
 
-    def _step(self, item: Any) -> wire.Step:
-        if isinstance(item, str):
-            item = (item,)
-        if not isinstance(item, tuple | list) or not 1 <= len(item) <= 3:
-            raise TypeError("each item of a batch is SQL, (SQL, parameters) or a Statement")
-        sql, parameters, expect = (item[0], item[1], None) if len(item) == 2 else Statement(*item)
-        if expect is not None and (type(expect) is not int or not 0 <= expect < 2**63):
-            raise ValueError(f"expect must be a number of rows, not {expect!r}")
-        return sql, (self.bind(self.slots_of(sql), parameters),), expect
+    def _learn(self, sql: str) -> tuple[str | None, ...]:
+        slots = self.slots_of(sql)
+        if len(self._slots) >= _MOST_REMEMBERED:
+            self._slots.clear()
+        if len(sql) <= LONGEST_CACHED:
+            self._slots[sql] = slots
+        return slots
 
 
-SQLITE = Dialect()
+SQLITE = Dialect(wire.pack, PLAIN)
+
+
+def _statement(item: Any) -> Statement:
+    if isinstance(item, str):
+        item = (item,)
+    if not isinstance(item, tuple | list) or not 1 <= len(item) <= 3:
+        raise TypeError("each item of a batch is SQL, (SQL, parameters) or a Statement")
+    statement = Statement(*item)
+    expect = statement.expect
+    if expect is not None and (type(expect) is not int or not 0 <= expect < 2**63):
+        raise ValueError(f"expect must be a number of rows, not {expect!r}")
+    return statement
 
 
 def split(body: bytes, most_bytes: int) -> Iterator[bytes]:

@@ -42,16 +42,17 @@ class Pending:
             self._driver.wait(request)
             if request.error:
                 raise request.error
-        return Result(*request.results[0][:4])
+        result = request.results[0]
+        return Result(result[0], result[1], result[2], result[3])
 
 
 class Connection(Querying):
     """Made by `connect`. Safe to share between threads, and to go on using after a fork."""
 
-    _dialect = bodies.SQLITE
     _watch_class = Watch
 
     def __init__(self, path: str, timeout: float, autostart: bool, foreign_keys: bool) -> None:
+        self._dialect = bodies.SQLITE
         self._path = path
         self._timeout = timeout
         self._autostart = autostart
@@ -70,8 +71,9 @@ class Connection(Querying):
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
         body, driver = self._dialect.body_of(sql, parameters), self._driver
-        if driver and key is None and not (self._holders or self._layout):
-            return Result(*driver.call(Request(wire.WRITE, self._flags, 0, body))[0][:4])
+        if driver is not None and key is None and not (self._holders or self._layout):
+            result = driver.call(Request(wire.WRITE, self._flags, 0, body))[0]
+            return Result(result[0], result[1], result[2], result[3])
         if driver is None and self._keep_for_first_write(sql):
             return Result(0, None, (), ())
         return operations.merged(self._write(bodies.Work([body]), key))

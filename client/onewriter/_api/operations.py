@@ -31,7 +31,10 @@ def write(work: Work, flags: int, key: str | None) -> Operation[Results]:
     while True:
         first = _first_request(work, flags, options)
         try:
-            return (yield from _write_once(work, first, key is not None))
+            yield first
+            if first.op == wire.WRITE or first.results:  # a BEGIN has results if its key was known
+                return first.results
+            return (yield from _write_in_parts(work, first.number, key is not None))
         except LimitExceeded as error:
             work = _smaller(work, error)
         except Unavailable:
@@ -81,7 +84,7 @@ def merged(results: Results) -> Result:
 
 
 def each(results: Results) -> list[Result]:
-    return [Result(*result[:4]) for result in results]
+    return [Result(result[0], result[1], result[2], result[3]) for result in results]
 
 
 def script_results(results: Results) -> tuple[list[Result], Result]:
@@ -98,16 +101,13 @@ def _first_request(work: Work, flags: int, options: wire.Options | None) -> Requ
     return Request(wire.WRITE, flags | work.flags, 0, work.parts[0], options)
 
 
-def _write_once(work: Work, first: Request, keyed: bool) -> Operation[Results]:
-    yield first
-    if first.op == wire.WRITE or first.results:  # a BEGIN has results if its key was known
-        return first.results
+def _write_in_parts(work: Work, transaction: int, keyed: bool) -> Operation[Results]:
     try:
-        results = yield from _parts(work, first.number)
+        results = yield from _parts(work, transaction)
         options = {"result": wire.pack((wire.OK, results))} if keyed else None
-        yield Request(wire.COMMIT, 0, first.number, b"", options)
+        yield Request(wire.COMMIT, 0, transaction, b"", options)
     except sqlite3.Error:
-        yield from undo(wire.ROLLBACK, first.number)
+        yield from undo(wire.ROLLBACK, transaction)
         raise
     return results
 

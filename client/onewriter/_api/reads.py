@@ -223,9 +223,9 @@ def not_a_read(verb: str) -> sqlite3.ProgrammingError:
 
 def require_read(sql: str) -> None:
     """A read-only connection is no guard: BEGIN, TEMP tables and VACUUM INTO all work on one."""
-    require_text(sql)
-    if sql in _known_reads:
+    if type(sql) is str and sql in _known_reads:
         return
+    require_text(sql)
     statement = scanning.single(sql)
     if not scanning.only_reads(statement):
         raise not_a_read(scanning.verb(statement))

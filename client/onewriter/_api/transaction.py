@@ -46,7 +46,7 @@ class Transaction:
         if self._thread:
             raise sqlite3.ProgrammingError("a transaction can be entered only once")
         self._thread = threading.get_ident()
-        self._outer = outer = open_transaction(self._holders)
+        self._outer = outer = open_transaction(self._holders) if self._holders else None
         try:
             if outer is None:
                 self._begin = Request(wire.BEGIN, self._flags, options=self._options)
@@ -71,7 +71,7 @@ class Transaction:
     ) -> None:
         try:
             if kind is None:
-                self._end(wire.RELEASE if self._outer else wire.COMMIT)
+                self._end(wire.COMMIT if self._outer is None else wire.RELEASE)
             elif self._driver.usable:
                 op = wire.ROLLBACK_TO if self._outer else wire.ROLLBACK
                 self._driver.run(operations.undo(op, self._number, self._depth))
@@ -89,7 +89,8 @@ class Transaction:
         request = Request(wire.STATEMENTS, 0, self._number, self._dialect.body_of(sql, parameters))
         if not self._open:
             self._require_open()
-        return Result(*self._driver.call(request)[0][:4])
+        result = self._driver.call(request)[0]
+        return Result(result[0], result[1], result[2], result[3])
 
     def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""

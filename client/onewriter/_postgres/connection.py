@@ -25,11 +25,11 @@ def connect_to(dsn: str, timeout: float, foreign_keys: bool) -> "Connection":
 
 
 class Connection(connection.Connection):
-    _dialect = POSTGRES
     _watch_class = Watch
 
     def __init__(self, pool: Pool, timeout: float) -> None:
         super().__init__(pool.server, timeout, autostart=False, foreign_keys=True)
+        self._dialect = POSTGRES
         self._pool = pool
         self._readers = Readers(pool, timeout)
 

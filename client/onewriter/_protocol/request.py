@@ -40,22 +40,10 @@ CHANGES = {
 class Request:
     """Its first nine fields are those on the wire, as docs/internals/protocol.md has them."""
 
-    number = 0
-    op: int
-    flags: int
-    deadline = 0.0
-    thread = 0
-    transaction: int  # the number of its BEGIN, or 0
-    doubt: bytes | None = None  # on a resend, the ledger under which it may have been applied
-    options: dict[str, Any] | None
-    body: Any  # packed statements or JSON lines; for PostgreSQL, the statements themselves
-
-    link = 0  # the first link on which it may have been applied
-    ledger = b""  # that link's
-    asked: tuple[Any, ...] | None = None  # the broker waits for one of the client's functions
-    done = False
-    error: sqlite3.Error | None = None
-    results: tuple[Any, ...] = ()
+    __slots__ = (
+        *("number", "op", "flags", "deadline", "thread", "transaction", "doubt", "options", "body"),
+        *("link", "asked", "done", "error", "results"),
+    )
 
     def __init__(
         self,
@@ -65,8 +53,17 @@ class Request:
         body: Any = b"",
         options: dict[str, Any] | None = None,
     ) -> None:
+        self.number = self.thread = 0
         self.op = op
         self.flags = flags
-        self.transaction = transaction
-        self.body = body
+        self.deadline = 0.0
+        self.transaction = transaction  # the number of its BEGIN, or 0
+        self.doubt: bytes | None = None  # the ledger under which it may have been applied
         self.options = options
+        self.body = body  # packed statements or JSON lines; for PostgreSQL, plain statements
+
+        self.link = 0  # the first link on which it may have been applied
+        self.asked: tuple[Any, ...] | None = None  # the broker waits for one of its functions
+        self.done = False
+        self.error: sqlite3.Error | None = None
+        self.results: tuple[Any, ...] = ()

@@ -8,7 +8,6 @@ it can trust the shapes; it raises `Malformed` and nothing else.
 import sqlite3
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 from typing import Any
 
 import msgpack
@@ -122,10 +121,6 @@ def failure(error: sqlite3.Error) -> bytes:
 EMPTY_SUCCESS = pack((OK, ()))
 
 _NONE = type(None)
-_REQUEST_TYPES = {
-    (int, int, int, float, int, int, doubt, options, bytes)
-    for doubt, options in product((bytes, _NONE), (dict, _NONE))
-}
 _FIELDS: dict[int, tuple[type | tuple[type, ...], ...]] = {
     HELLO: (int, dict),
     REQUESTS: (int, int, tuple),
@@ -200,18 +195,7 @@ def decode(frame: Frame) -> Message:
     if type(message) is not tuple or not message or type(message[0]) is not int:
         raise Malformed("a message is an array that starts with its type")
     kind = message[0]
-    if kind == REQUESTS and (*map(type, message[1:4]),) == _FIELDS[REQUESTS]:
-        for request in message[3]:
-            if not (
-                type(request) is tuple
-                and (*map(type, request),) in _REQUEST_TYPES
-                and request[0] > 0
-                and WRITE <= request[1] <= ROLLBACK
-                and -1e12 < request[3] < 1e12
-            ):
-                raise Malformed("a request's fields are wrong")
-            if request[7]:
-                _check_options(request[7])
+    if kind == REQUESTS and _has_requests(message):
         return message
     fields = _FIELDS.get(kind)
     if fields is None:
@@ -241,11 +225,16 @@ def decode_steps(body: bytes) -> tuple[Step, ...]:
         if type(step) is not tuple or len(step) != 3:
             raise Malformed("a step is a statement, its rows of parameters and a count to expect")
         sql, rows, expect = step
-        if type(sql) is not str or type(rows) is not tuple or type(expect) not in (int, _NONE):
+        if type(sql) is not str or type(rows) is not tuple:
+            raise Malformed("a step's fields have the wrong types")
+        if expect is not None and type(expect) is not int:
             raise Malformed("a step's fields have the wrong types")
         for row in rows:
-            if type(row) is not tuple or not _VALUES.issuperset(map(type, row)):
-                raise Malformed("a parameter is nil, an integer, a float, text or bytes")
+            if type(row) is not tuple:
+                raise Malformed("a row of parameters is an array")
+            for value in row:
+                if type(value) not in _VALUES:
+                    raise Malformed("a parameter is nil, an integer, a float, text or bytes")
     return steps
 
 
@@ -257,6 +246,29 @@ def decode_values(packed: bytes) -> tuple[tuple[Any, ...], ...]:
     ):
         raise Malformed("an array of arrays of values was expected")
     return rows
+
+
+def _has_requests(message: Message) -> bool:
+    if len(message) < 4 or type(message[3]) is not tuple:
+        return False
+    for request in message[3]:
+        if type(request) is not tuple or len(request) != 9:
+            raise Malformed("a request's fields are wrong")
+        number, op, flags, deadline, thread, transaction, doubt, options, body = request
+        if not (
+            type(number) is type(op) is type(flags) is type(thread) is type(transaction) is int
+            and number > 0
+            and WRITE <= op <= ROLLBACK
+            and type(deadline) is float
+            and -1e12 < deadline < 1e12
+            and (doubt is None or type(doubt) is bytes)
+            and (options is None or type(options) is dict)
+            and type(body) is bytes
+        ):
+            raise Malformed("a request's fields are wrong")
+        if options is not None:
+            _check_options(options)
+    return type(message[1]) is type(message[2]) is int
 
 
 def _check_options(options: Options) -> None:

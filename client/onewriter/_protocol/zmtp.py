@@ -19,6 +19,7 @@ _SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
 _MECHANISM = b"NULL".ljust(20, b"\0")
 _GREETING = _SIGNATURE + b"\3\0" + _MECHANISM + bytes(32)
 _MORE, _LONG, _COMMAND = 1, 2, 4
+_NO_MESSAGE = _MORE | _COMMAND
 _SHORT_HEADERS = [bytes((0, size)) for size in range(256)]
 _CHUNK = 1 << 16
 _MOST_AT_ONCE = 4 << 20
@@ -83,21 +84,21 @@ class Stream:
         if self.unsent:
             self.flush()
         arrived = self.arrived
-        start = size = len(arrived)
+        start = before = len(arrived)
         try:
-            while size < start + _MOST_AT_ONCE:
+            next(self._reads)
+            while (size := len(arrived)) == before + _CHUNK and size < start + _MOST_AT_ONCE:
                 before = size
                 next(self._reads)
-                if (size := len(arrived)) < before + _CHUNK:
-                    self.ended |= size == before
-                    break
+            if size == before:
+                self.ended = True
         except BlockingIOError:
             pass
         except OSError as error:
             raise_if_from_handler(error)
             self.ended = True
         frames: list[wire.Frame] = []
-        while len(arrived) > 1:
+        while (left := len(arrived)) > 1:
             flags, start, size = arrived[0], 2, arrived[1]
             if flags == 0xFF or not self._greeted:
                 if self._greet():
@@ -107,13 +108,14 @@ class Stream:
                 start, size = 9, int.from_bytes(arrived[1:9], "big")
                 if size > self._longest:
                     self._break_off()
-            if len(arrived) < (end := start + size):
+                    break
+            if left < (end := start + size):
                 break
             frame = arrived[start:end]
             if self._outlet is not self.unsent:
                 self._start_sending()
             del arrived[:end]
-            if flags & (_COMMAND | _MORE) or self._in_parts:
+            if flags & _NO_MESSAGE or self._in_parts:
                 frames += self._other_frame(flags, frame)
             else:
                 frames.append(frame)

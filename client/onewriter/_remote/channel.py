@@ -28,8 +28,8 @@ class Address(NamedTuple):
 class Channel(ABC):
     """Any thread may `wait` or `ring`. The rest is for one thread at a time."""
 
-    ended = False  # as `receive` last found it: the broker is gone, and all it sent is received
-    unsent = bytearray()  # `receive` sends more of it
+    ended: bool  # as `receive` last found it: the broker is gone, and all it sent is received
+    unsent: bytearray  # `receive` sends more of it
 
     def __init__(self) -> None:
         self._bell, self._ringer = socket.socketpair()
@@ -119,6 +119,7 @@ class _LibzmqChannel(Channel):
                 f" {sys.executable} -m pip install pyzmq"
             ) from None
         super().__init__()
+        self.ended, self.unsent = False, bytearray()
         self._dealer = Dealer(path)
         self._descriptors = *self._dealer.descriptors, self._bell.fileno()
         self.ring()  # its descriptors tell nothing before the first `receive`

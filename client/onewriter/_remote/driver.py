@@ -15,8 +15,7 @@ import sqlite3
 import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from threading import get_ident
 from time import monotonic, sleep
@@ -34,6 +33,7 @@ from onewriter._system.os_errors import raise_if_from_handler
 from onewriter._system.spinning import Spinner
 
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
+_LEASE, _LONG_LEASE = 0.3, 1.0  # a leader's, while it listens and while it connects
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
 _STUCK_FOR = 5.0  # how long bytes that nobody waits for may take to leave
 _PROCESS = os.urandom(8)
@@ -74,7 +74,7 @@ class Driver(Writer):
         self._leader = 0
         self._lease = 0.0
         self._followers: dict[int, tuple[Request | Until, threading.Lock]] = {}
-        self._abandoned: deque[int] = deque()
+        self._abandoned: list[int] = []
         self._courier: threading.Thread | None = None
         self._target = ""  # where the path led when it was linked, if through a symbolic link
         self._heard = self._awaited_at = 0.0
@@ -104,20 +104,56 @@ class Driver(Writer):
         self._channel = self._courier = None
         self._closed = self._disowned = True
 
-    def complete(self, request: Request) -> None:
-        if self._thread.inside.locked():
-            self._complete_apart(request)
-        else:
-            self._wait(request, request)
+    def complete(self, goal: Request | Until) -> None:
+        """Send a request if it is new. Then serve the session, or sleep, until it is done."""
+        me, inside, mutex = get_ident(), self._thread.inside, self._mutex
+        new = goal if type(goal) is Request and goal.number == 0 else None
+        if inside.locked():
+            self._complete_apart(new)
+            return
+        # A statement of an open transaction waits for no other client and no disk.
+        spins = new is not None and wire.STATEMENTS <= new.op < wire.COMMIT
+        woken, began = False, 0.0
+        try:
+            while True:
+                with inside, mutex:
+                    now = self._serve(new, woken)
+                    if goal.done:
+                        return
+                    channel, turn = self._channel, None
+                    if self._leader == 0 or self._leader == me or now > self._lease:
+                        self._leader, self._lease = me, now + (_LEASE if channel else _LONG_LEASE)
+                    else:
+                        turn = self._follow(me, goal)
+                began = began or now
+                if turn is not None:
+                    turn.acquire(timeout=_SLICE)
+                elif now - began > pulse.AFTER and now - self._pulse.taken_at > pulse.AFTER:
+                    self._take_pulse(began)
+                elif channel is not None:
+                    channel.wait(_SLICE, _spinner if spins else None)
+                else:
+                    self._connect()
+                new, woken, spins = None, turn is None, False
+        finally:
+            if self._leader == me:
+                self._leader = 0
+            if self._followers:
+                with inside, mutex:
+                    self._followers.pop(me, None)
+                    self._wake_followers()
 
     def converse(self, request: Request, evaluate: Callable[[bytes], bytes]) -> None:
         """`complete`, for a request that may call our functions. For one thread at a time."""
-        heard = Until(lambda: request.done or request.asked)
-        self._wait(heard, request)
+        if self._thread.inside.locked():
+            raise sqlite3.ProgrammingError(_INTERRUPTED)
+        with self._thread.inside, self._mutex:
+            self._serve(request)
+        self.complete(heard := Until(lambda: request.done or request.asked))
         while not request.done and request.asked:
             (serial, question), request.asked = request.asked, None
             self.notify((wire.RETURN, serial, evaluate(question)))
-            self._wait(heard)
+            self.complete(heard)
 
     def notify(self, message: wire.Message) -> None:
         """Nothing is sent by a signal's handler that has interrupted the driver."""
@@ -132,7 +168,7 @@ class Driver(Writer):
             self._complete_apart(request)
             return
         if session.is_full():
-            self._wait(Until(lambda: not session.is_full()))
+            self.complete(Until(lambda: not session.is_full()))
         with inside, self._mutex:
             if session.is_gathering():
                 session.add(request, get_ident(), monotonic() + self._timeout)
@@ -145,7 +181,7 @@ class Driver(Writer):
         if not request.done:
             if self._disowned:
                 raise OutcomeUnknown("only the process that submitted a write learns its result")
-            self._wait(request)
+            self.complete(request)
         if request.error:
             self._session.unread.pop(request.number, None)
 
@@ -155,7 +191,7 @@ class Driver(Writer):
 
     def drain(self) -> None:
         if not self._thread.inside.locked():
-            self._wait(Until(lambda: not self._session.pending))
+            self.complete(Until(lambda: not self._session.pending))
 
     def close(self) -> sqlite3.Error | None:
         self._closed = True
@@ -172,67 +208,31 @@ class Driver(Writer):
         unread, self._session.unread = self._session.unread, {}
         return unread[min(unread)].error if unread else None
 
-    def _wait(self, goal: Request | Until, request: Request | None = None) -> None:
-        """Send `request`, and serve the session or sleep until `goal` is done."""
-        me, inside, woken, began = get_ident(), self._thread.inside, False, 0.0
-        if inside.locked():
-            raise sqlite3.ProgrammingError(_INTERRUPTED)
-        # A statement of an open transaction waits for no other client and no disk.
-        spinner = _spinner if request and wire.STATEMENTS <= request.op < wire.COMMIT else None
-        try:
-            while True:
-                with inside, self._mutex:
-                    now = self._serve(request, woken)
-                    if goal.done:
-                        return
-                    channel, turn = self._channel, None
-                    if not self._leader or self._leader == me or now > self._lease:
-                        self._leader, self._lease = me, now + (3 if channel else 10) * _SLICE
-                    else:
-                        turn = self._follow(me, goal)
-                began = began or now
-                if turn:
-                    turn.acquire(timeout=_SLICE)
-                elif now - began > pulse.AFTER and now - self._pulse.taken_at > pulse.AFTER:
-                    self._take_pulse(began)
-                elif channel:
-                    channel.wait(_SLICE, spinner)
-                else:
-                    self._connect()
-                request, woken, spinner = None, turn is None, None
-        finally:
-            if self._leader == me:
-                self._leader = 0
-            if self._followers:
-                with inside, self._mutex:
-                    self._followers.pop(me, None)
-                    self._wake_followers()
-
     def _serve(self, request: Request | None = None, woken: bool = False) -> float:
         """Take in what has come, add `request`, and send what is due. Returns the time."""
         session, now = self._session, monotonic()
         awaited = len(session.pending)
         while self._abandoned:
             session.abandon(self._abandoned[0])
-            self._abandoned.popleft()
+            del self._abandoned[0]
         # Listening comes first, since what isn't sent to a dead broker is never in doubt.
         while woken or now > self._heard + _FRESH:
-            frames = self._channel.receive() if self._channel else ()
-            for frame in frames:
-                session.receive(wire.unpack(frame), now)
-            if self._channel and (self._channel.ended or not session.linked):
-                self._lose_link()
+            frames: Sequence[wire.Frame] = ()
+            if (channel := self._channel) is not None:
+                for frame in (frames := channel.receive()):
+                    session.receive(frame, now)
+                if channel.ended or not session.linked:
+                    self._lose_link()
             if woken or not frames:
                 self._heard, woken = now, False
                 session.tick(now)  # only now: a reply that has arrived beats its deadline
-        if request:
+        if request is not None:
             if self._closed or self._target:
                 self._check_before(request)
             session.add(request, get_ident(), now + self._timeout)
             awaited += 1
-        if channel := self._channel:
-            for message in session.flush(now):
-                channel.send(wire.pack(message))
+        if (channel := self._channel) is not None:
+            session.flush(now, channel.send)
             if channel.unsent:
                 self._see_off(channel, now, awaited)
         if len(session.pending) < awaited and (self._followers or self._leader != get_ident()):
@@ -273,8 +273,8 @@ class Driver(Writer):
             with suppress(RuntimeError):  # the interpreter is exiting, which hangs up
                 self._start_courier()
 
-    def _complete_apart(self, request: Request) -> None:
-        if request.transaction or request.op in wire.BEGINNING:
+    def _complete_apart(self, request: Request | None) -> None:
+        if request is None or request.transaction or request.op in wire.BEGINNING:
             raise sqlite3.ProgrammingError(_INTERRUPTED)
         driver = Driver(self._session.path, self._timeout, self._autostart, self._opener)
         with closing(driver):
@@ -297,8 +297,7 @@ class Driver(Writer):
     def _confirm(self) -> None:
         if self._channel:
             self._session.confirm()
-            for message in self._session.flush(monotonic()):
-                self._channel.send(wire.pack(message))
+            self._session.flush(monotonic(), self._channel.send)
 
     def _hang_up(self) -> None:
         self._confirm()
@@ -318,7 +317,7 @@ class Driver(Writer):
     def _deliver(self) -> None:
         """Sees submitted requests through, resends included, while the caller does other things."""
         while True:
-            self._wait(Until(self._at_rest))
+            self.complete(Until(self._at_rest))
             with self._thread.inside, self._mutex:
                 if self._at_rest():
                     self._courier = None

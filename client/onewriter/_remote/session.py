@@ -1,6 +1,6 @@
 """The client's request logic: numbers, resends and deadlines. No socket, thread or clock.
 
-A driver tells the session what happened and sends what `flush` returns. The rules:
+A driver tells the session what happened, and sends what `flush` hands over. The rules:
 
 - Requests are numbered in the order made. The broker takes each number once, and in order.
 - A link is one conversation with one broker. A request that went out on an earlier link and wasn't
@@ -13,6 +13,8 @@ A driver tells the session what happened and sends what `flush` returns. The rul
 import sqlite3
 from collections.abc import Callable
 from typing import Any
+
+from msgpack import unpackb
 
 from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded, OutcomeUnknown, Unavailable, describe, rebuild
@@ -132,16 +134,18 @@ class Session:
             elif request.transaction and not (request.op == wire.COMMIT and request.link):
                 self._abort(request)
 
-    def receive(self, message: wire.Message, now: float) -> None:
+    def receive(self, frame: wire.Frame, now: float) -> None:
+        message = unpackb(frame, use_list=False)
         if message[0] != wire.REPLIES:
             self._take_notice(message, now)
             return
         self._ledger, self._poke_at, self.attempts = message[1], now + POKE_AFTER, 0
         pending = self.pending
         for number, outcome in message[2]:
-            if (request := pending.get(number)) is None:
+            if number not in pending:
                 continue
-            status, value = wire.unpack(outcome)
+            request = pending[number]
+            status, value = unpackb(outcome, use_list=False)
             if status != wire.OK:
                 request.results = value[4:]
                 self._finish(request, rebuild(value, self.path))
@@ -163,44 +167,42 @@ class Session:
             poke = (wire.POKE, self.floor, self._sent) if self._welcomed else self._hello()
             self._notices.append(poke)
 
-    def flush(self, now: float) -> list[wire.Message]:
-        """The messages to send now."""
-        messages, self._notices = self._notices, []
-        while self._sent < self._last and self._welcomed:
-            pending, after, room = self.pending, self._sent, _MESSAGE_BYTES
-            floor = next(iter(pending), self._last + 1)
-            if floor > after:
-                self._poke_at = now + POKE_AFTER
+    def flush(self, now: float, send: Callable[[bytes], object]) -> None:
+        """Pass each message that is due to `send`."""
+        while self._notices:
+            send(wire.pack(self._notices.pop(0)))
+        pending = self.pending
+        while self._sent < self._last and self._welcomed and pending:
+            after = number = self._sent
+            if (floor := next(iter(pending))) > after:
+                self._poke_at, number = now + POKE_AFTER, floor - 1
             requests: list[wire.Message] = []
-            for number in range(floor if floor > after else after + 1, self._last + 1):
-                if (request := pending.get(number)) is None:
+            room = _MESSAGE_BYTES
+            while number < self._last:
+                if (number := number + 1) not in pending:
                     continue
-                if (
-                    size := len(request.body)
-                ) > self._max_message or request.flags & self._unknown_flags:
+                request = pending[number]
+                size, op, options = len(request.body), request.op, request.options
+                if size > self._max_message or request.flags & self._unknown_flags:
                     self._refuse(request)
                     continue
-                room -= size + 64
-                if room < 0 and requests:
+                if (room := room - size - 64) < 0 and requests:
                     break
-                if not request.link:
-                    request.ledger, request.link = self._ledger, self._link
-                op, options = request.op, request.options
+                if request.link == 0:
+                    request.doubt, request.link = self._ledger, self._link
                 if op < wire.WRITE:
                     op, options = wire.spelling(op, options)
-                doubt = None if request.link == self._link else request.ledger
-                deadline = request.deadline + self._clock_offset
                 # fmt: off
                 requests.append((
-                    number, op, request.flags, deadline, request.thread, request.transaction, doubt,
-                    options, request.body,
+                    number, op, request.flags, request.deadline + self._clock_offset,
+                    request.thread, request.transaction,
+                    None if request.link == self._link else request.doubt, options, request.body,
                 ))
                 # fmt: on
             if not requests:
                 break
             self._sent = requests[-1][0]
-            messages.append((wire.REQUESTS, floor, after, requests))
-        return messages
+            send(wire.pack((wire.REQUESTS, floor, after, requests)))
 
     def _refuse(self, request: Request) -> None:
         """A broker would answer an oversized message by hanging up, without a word."""
@@ -230,7 +232,7 @@ class Session:
         elif kind == wire.CALL and message[1] in self.pending:
             self.pending[message[1]].asked = message[2:4]
         elif kind == wire.GOODBYE:
-            self.receive((wire.REPLIES, self._ledger, message[1]), now)
+            self.receive(wire.pack((wire.REPLIES, self._ledger, message[1])), now)
             for request in self.pending.values():
                 if request.link == self._link:
                     request.link = 0  # the broker vouches that it didn't apply the rest

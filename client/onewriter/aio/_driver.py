@@ -66,7 +66,7 @@ class LoopDriver(Driver, LoopWriter):
 
     def _deliver(self) -> None:
         while True:
-            self._wait(Until(lambda: self._at_rest() or any(c.done for c in self._futures)))
+            self.complete(Until(lambda: self._at_rest() or any(c.done for c in self._futures)))
             self._settle()
             with self._thread.inside, self._mutex:
                 if self._at_rest() and not any(request.done for request in self._futures):

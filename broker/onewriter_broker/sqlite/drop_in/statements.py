@@ -13,7 +13,7 @@ from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded
 from onewriter._protocol.scanning import RECEIPTS
 from onewriter_broker.core.request import Request
-from onewriter_broker.core.store import Interruption
+from onewriter_broker.core.store import Supervisor
 from onewriter_broker.sqlite.drop_in import forwarding
 from onewriter_broker.sqlite.drop_in.connection_settings import ConnectionSettings
 from onewriter_broker.sqlite.drop_in.forwarding import Unforwardable
@@ -41,14 +41,15 @@ class DropIn:
         self.was_used, self._before = True, before
         self._executor.forget_last_row()
 
-    def plan(self, request: Request, first: bool) -> Planned:
+    def plan(self, request: Request, first: bool, supervisor: Supervisor) -> Planned:
         """The request's statements, with the connection set up for them."""
         executor, settings, options = self._executor, self.settings, request.options or {}
         if settings.active or "pragmas" in options or "functions" in options:
-            settings.adopt(options, request.call_back if first else None)
+            calls_back = first and "functions" in options
+            settings.adopt(options, supervisor.call_back if calls_back else None)
         if counters := options.get("counters"):
             executor.set_counters(*counters)
-        steps = executor.plan(request, first)
+        steps = executor.plan(request, first, supervisor)
         if request.flags & wire.EXACT:
             if self._always_lends:
                 raise Unforwardable("its broker has --borrow always", wire.NEED_FOR_STATEMENT)
@@ -59,13 +60,13 @@ class DropIn:
                 self._examine(request, plan, rows, first)
         return steps
 
-    def run(self, request: Request, steps: Planned, interruption: Interruption) -> list[Any]:
+    def run(self, request: Request, steps: Planned, supervisor: Supervisor) -> list[Any]:
         executor, db = self._executor, self._db
         executor.types = ()
         if request.flags & wire.MOVABLE:
-            results = self._run_movable(request, steps, interruption)
+            results = self._run_movable(request, steps, supervisor)
         else:
-            results = executor.run(request, steps, interruption)
+            results = executor.run(request, steps, supervisor)
         if request.options and "blob" in request.options:
             self._write_blob(*request.options["blob"])
         last = results[-1] if results else (0, None, (), ())
@@ -104,11 +105,9 @@ class DropIn:
         if self.settings.replacing:
             self.settings.replace_built_ins(bytecode, first)
 
-    def _run_movable(
-        self, request: Request, steps: Planned, interruption: Interruption
-    ) -> list[Any]:
+    def _run_movable(self, request: Request, steps: Planned, supervisor: Supervisor) -> list[Any]:
         try:
-            results = self._executor.run(request, steps, interruption, _LARGEST_FORWARDED_RESULT)
+            results = self._executor.run(request, steps, supervisor, _LARGEST_FORWARDED_RESULT)
         except LimitExceeded:
             if self._executor.interrupted:
                 raise

@@ -144,10 +144,8 @@ def _ends_value(tokens: Sequence[Token], index: int) -> bool:
 
 
 class Dialect(bodies.Dialect):
-    pack = staticmethod(tuple)  # they stay in this process
     bind = staticmethod(values.bind)
     split = staticmethod(lexing.split)
-    plain = frozenset((bytes, type(None)))
 
     @staticmethod
     def size(steps: Sequence[wire.Step]) -> int:
@@ -176,4 +174,4 @@ class Dialect(bodies.Dialect):
         return statements, None, ()
 
 
-POSTGRES = Dialect()
+POSTGRES = Dialect(tuple, {bytes, type(None)})  # its steps stay in this process, unpacked

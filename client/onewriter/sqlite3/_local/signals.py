@@ -49,9 +49,9 @@ def install() -> None:
 
 def deliver() -> None:
     if held and current_thread() is main_thread() and not _is_inside(frame := sys._getframe(1)):
-        while held:
-            number = min(held)
-            held.pop(number)[0].theirs(number, frame)
+        for number in sorted(held):
+            if entry := held.pop(number, None):  # unless it has come again, and run by itself
+                entry[0].theirs(number, frame)
 
 
 class _Handler:

@@ -71,10 +71,10 @@ class Statistics:
         self._since = 0.0
         self._notable: deque[tuple[float, float, str]] = deque(maxlen=64)
 
-    def charge(self, sql: str | None) -> None:
-        """This statement has the writer from now on. With None, none has."""
+    def charge(self, sql: str | None) -> float:
+        """This statement has the writer from now on. With None, none has. Returns the time."""
         now = self._clock()
-        if account := self._current:
+        if (account := self._current) is not None:
             took = now - self._since
             account.total += took
             if took > account.worst:
@@ -82,11 +82,13 @@ class Statistics:
             if took > _NOTABLE:
                 self._notable.append((took, now, account.statement))
         if sql:
-            self._current = account = self._by_text.get(sql) or self._account_of(sql)
+            by_text = self._by_text
+            self._current = account = by_text[sql] if sql in by_text else self._account_of(sql)
             account.count += 1
             self._since = now
         else:
             self._current = None
+        return now
 
     def slowest_since(self, began: float) -> str | None:
         found = max((each for each in self._notable if each[1] > began), default=None)

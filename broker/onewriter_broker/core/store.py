@@ -21,8 +21,8 @@ class Supervisor(Protocol):
     """What a store reports to, and asks, while it runs a request."""
 
     @property
-    def charge(self) -> Callable[[str], None]:
-        """Call it with each statement that the request starts."""
+    def charge(self) -> Callable[[str], float]:
+        """Call it with each statement that the request starts. It returns the time."""
 
     def interruption(self) -> sqlite3.Error | None:
         """Call it now and then during long work. An error that it returns ends the request."""

@@ -1,5 +1,6 @@
 """The broker's main thread: answers the control socket, and starts and ends the workers."""
 
+import gc
 import logging
 import os
 import sqlite3
@@ -35,6 +36,7 @@ _TICK = 1.0
 _DESCRIPTORS_FOR_A_FILE = 20  # about twelve of its own, and some for its clients
 _FIRST_USE = 2.0  # a file that was just opened is kept this long for the client that asked for it
 _SURVEY_PATIENCE = 2.0
+_OBJECTS_OF_A_GROUP = 30_000
 _PAUSED = 2.0  # the log says so, since its clients look slow as well
 _BRIEFLY_HELD = 0.05
 
@@ -93,6 +95,10 @@ class Server:
         settings = self._settings
         tick = min(_TICK, settings.close_after / 2, settings.idle_exit / 2)
         tick_at = time.monotonic() + tick
+        # The collector would walk a group's requests many times, so it runs with each tick.
+        usual = gc.get_threshold()[0]
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_OF_A_GROUP)
         try:
             while not (self._leaving and not self._workers):
                 patience = max(tick_at - time.monotonic(), 0.0)
@@ -108,6 +114,8 @@ class Server:
                         _log.warning("this broker was paused or held up for %.0f s", now - tick_at)
                     tick_at = now + tick
                     self._tick(now)
+                    if gc.get_count()[0] > usual:
+                        gc.collect()
         finally:
             self.leave(at_once=True)
             self._control.close()

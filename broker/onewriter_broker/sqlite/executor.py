@@ -23,7 +23,7 @@ Result = tuple[int, int | None, tuple[str, ...], Sequence[Any]]
 Planned = list[tuple[Plan, tuple[tuple[wire.Value, ...], ...], int | None]]
 
 _NO_ROW = -(2**63) + 0x0E1717E5  # set before an insert, to see whether it made a row
-_STEPS_BETWEEN_LOOKS = 10_000
+_STEPS_BETWEEN_LOOKS, _BETWEEN_LOOKS = 10_000, 0.002
 
 _SCHEMA = "SELECT CAST(group_concat(rootpage || ' ' || sql, ';') AS BLOB) FROM sqlite_schema"
 _AT_PAGE = "SELECT name, tbl_name FROM sqlite_schema WHERE rootpage = ?"
@@ -54,6 +54,7 @@ class Executor:
         self._client: Client | None = None
         self._supervisor: Supervisor | None = None  # while a client's statements run
         self._zone = time_zones.Zone()
+        self._look_at = 0.0
         self._foreign_keys = -1
         self._changes = self._changes_before = 0
         self._room = 0  # the bytes of rows that this request may still have
@@ -121,11 +122,12 @@ class Executor:
         self.authorizer.armed = self._zone.unexamined = True
         try:
             for plan, rows, expect in steps:
-                if results and self._should_stop():
-                    raise apsw.exception_for(apsw.SQLITE_INTERRUPT)
                 if request.client.zone != time_zones.common:
                     self._enter_zone(request.client.zone, plan, rows)
-                charge(plan.sql)
+                if (now := charge(plan.sql)) > self._look_at:  # SQLite looks only inside long ones
+                    self._look_at = now + _BETWEEN_LOOKS
+                    if results and self._should_stop():
+                        raise apsw.exception_for(apsw.SQLITE_INTERRUPT)
                 count, rowid = 0, None
                 found: list[Any] = []
                 db.set_last_insert_rowid(_NO_ROW)
@@ -242,7 +244,7 @@ class Executor:
     def _fetch(self, plan: Plan, row: wire.Row) -> list[Any]:
         """A row can be measured only once it is built, so each column first gets only its share."""
         db = self._db
-        columns = len(self._columns(plan, row)) if plan.queries else 0
+        columns = len(plan.columns or self._columns(plan, row)) if plan.queries else 0
         if columns < 2:
             return self._rows(plan, row)
         longest = db.limit(apsw.SQLITE_LIMIT_LENGTH, wide_rows.WIDEST // columns)

@@ -6,7 +6,7 @@ applies nothing, and a slow iterator never holds the writer.
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from onewriter._api.reads import require_read
 from onewriter._api.statements import (
@@ -36,13 +36,16 @@ _OVERHEAD = 48  # counted for each row or step, which keeps a part within the wi
 _T = TypeVar("_T")
 
 
-class Work(NamedTuple):
+class Work:
     """One atomic call. Several parts go through a transaction, so a call has no size limit."""
 
-    parts: list[Body]
-    flags: int = 0
-    foreign_keys: bool | None = None  # a script's own choice
-    layout: tuple[str, ...] = ()
+    __slots__ = ("flags", "foreign_keys", "layout", "parts")
+
+    def __init__(self, parts: list[Body], flags: int = 0) -> None:
+        self.parts = parts
+        self.flags = flags
+        self.foreign_keys: bool | None = None  # a script's own choice
+        self.layout: tuple[str, ...] = ()
 
 
 class Dialect:
@@ -62,7 +65,7 @@ class Dialect:
         self._plain = plain
         self._slots: dict[str, tuple[str | None, ...]] = {}
 
-    def step(self, sql: str, parameters: Parameters, expect: int | None = None) -> wire.Step:
+    def row_of(self, sql: str, parameters: Parameters) -> tuple[Any, ...]:
         if type(sql) is not str or (slots := self._slots.get(sql)) is None:
             slots = self._learn(sql)
         if type(parameters) is tuple and len(parameters) == len(slots):
@@ -73,11 +76,11 @@ class Dialect:
                 elif type(value) not in self._plain:
                     break
             else:
-                return sql, (parameters,), expect
-        return sql, (self.bind(slots, parameters),), expect
+                return parameters
+        return self.bind(slots, parameters)
 
     def body_of(self, sql: str, parameters: Parameters) -> Body:
-        return self.pack((self.step(sql, parameters),))
+        return self.pack(((sql, (self.row_of(sql, parameters),), None),))
 
     def of_rows(self, sql: str, rows: Iterable[Parameters]) -> Work:
         slots = self.slots_of(sql)
@@ -88,12 +91,13 @@ class Dialect:
     def of_batch(self, statements: Batch) -> Work:
         if isinstance(statements, _NO_BATCH):
             raise TypeError("batch() takes a list of statements; use script() for SQL text")
-        steps = []
+        steps: list[wire.Step] = []
         for item in statements:
             if type(item) is tuple and len(item) == 2:
-                steps.append(self.step(item[0], item[1]))
+                sql, parameters, expect = item[0], item[1], None
             else:
-                steps.append(self.step(*_statement(item)))
+                sql, parameters, expect = _statement(item)
+            steps.append((sql, (self.row_of(sql, parameters),), expect))
         if len(steps) <= _FEW_STEPS and self.size(body := self.pack(steps)) <= _PART_SIZE // 4:
             return Work([body])  # as `_pack_steps` would have it
         return Work(self._pack_steps(steps))
@@ -103,7 +107,9 @@ class Dialect:
         require_text(script)
         statements, foreign_keys, layout = self._take_settings(list(self.split(script)))
         steps = ((sql, ((),), None) for sql in self._unwrapped(statements))
-        return Work(self._pack_steps(steps), wire.SCRIPT, foreign_keys, layout)
+        work = Work(self._pack_steps(steps), wire.SCRIPT)
+        work.foreign_keys, work.layout = foreign_keys, layout
+        return work
 
     def _pack_steps(self, steps: Iterable[wire.Step]) -> list[Body]:
         sized = ((step, len(step[0]) + size_of(step[1][0])) for step in steps)

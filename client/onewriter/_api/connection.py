@@ -72,7 +72,10 @@ class Connection(Querying):
         """
         body, driver = self._dialect.body_of(sql, parameters), self._driver
         if driver is not None and key is None and not (self._holders or self._layout):
-            result = driver.call(Request(wire.WRITE, self._flags, 0, body))[0]
+            driver.complete(request := Request(wire.WRITE, self._flags, 0, body))
+            if request.error is not None:
+                raise request.error
+            result = request.results[0]
             return Result(result[0], result[1], result[2], result[3])
         if driver is None and self._keep_for_first_write(sql):
             return Result(0, None, (), ())
@@ -95,7 +98,7 @@ class Connection(Querying):
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
         body, flags = self._dialect.body_of(sql, parameters), self._flags | wire.PIPELINED
-        driver = self._writer() if self._holders or not self._driver else self._driver
+        driver = self._writer() if self._holders or self._driver is None else self._driver
         if key is None and not self._layout:
             request = Request(wire.WRITE, flags, 0, body)
         else:
@@ -105,8 +108,8 @@ class Connection(Querying):
 
     def transaction(self) -> Transaction:
         """Hold the writer for a `with` block. Inside another, this nests as a savepoint."""
-        layout = self._take_layout()
-        driver = self._driver or self._start()
+        layout = self._take_layout() if self._layout else ()
+        driver = self._start() if self._driver is None else self._driver
         return Transaction(driver, self._dialect, self._flags, self._holders, layout)
 
     def read(self) -> View:
@@ -173,7 +176,9 @@ class Connection(Querying):
         return bytes(kept) if kept else None
 
     def _write(self, work: bodies.Work, key: str | None) -> Results:
-        return self._writer().run(operations.write(self._with_layout(work), self._flags, key))
+        driver = self._writer() if self._holders or self._driver is None else self._driver
+        work = self._with_layout(work) if self._layout else work
+        return driver.run(operations.write(work, self._flags, key))
 
     def _keep_for_first_write(self, sql: str) -> bool:
         """A new database's layout is fixed by its first write, so such a pragma travels with it."""
@@ -186,7 +191,8 @@ class Connection(Querying):
         return True
 
     def _with_layout(self, work: bodies.Work) -> bodies.Work:
-        return work._replace(layout=self._take_layout() + work.layout) if self._layout else work
+        work.layout = self._take_layout() + work.layout
+        return work
 
     def _take_layout(self) -> tuple[str, ...]:
         layout, self._layout = self._layout, ()

@@ -22,24 +22,30 @@ _MOST_TRIES = 20
 
 def write_request(work: Work, flags: int, key: str | None) -> Request:
     """What starts `work` outside a transaction: all of it, unless it has several parts."""
-    return _first_request(work, flags, _options(work, key))
+    options = _options(work, key) if key is not None or work.layout else None
+    if work.foreign_keys is not None:
+        flags = flags & ~wire.FOREIGN_KEYS | (wire.FOREIGN_KEYS if work.foreign_keys else 0)
+    if len(work.parts) > 1:
+        return Request(wire.BEGIN, flags, 0, b"", options)
+    return Request(wire.WRITE, flags | work.flags, 0, work.parts[0], options)
 
 
 def write(work: Work, flags: int, key: str | None) -> Operation[Results]:
     """All of the work is at hand, so it starts over if its broker goes away between two parts."""
-    options, tries = _options(work, key), 1
+    first, tries = write_request(work, flags, key), 1
     while True:
-        first = _first_request(work, flags, options)
         try:
             yield first
             if first.op == wire.WRITE or first.results:  # a BEGIN has results if its key was known
                 return first.results
             return (yield from _write_in_parts(work, first.number, key is not None))
         except LimitExceeded as error:
-            work = _smaller(work, error)
+            _cut_smaller(work, error)
         except Unavailable:
             if first.error or (tries := tries + 1) > _MOST_TRIES:
                 raise
+        options, first = first.options, write_request(work, flags, None)
+        first.options = options  # a key's digest is of the parts as they first were
 
 
 def write_within(work: Work, transaction: int, flags: int, depth: int) -> Operation[Results]:
@@ -53,7 +59,7 @@ def write_within(work: Work, transaction: int, flags: int, depth: int) -> Operat
         try:
             return (yield from _write_within_once(work, transaction, depth + 1))
         except LimitExceeded as error:
-            work = _smaller(work, error)
+            _cut_smaller(work, error)
 
 
 def savepoint_request(op: int, transaction: int, depth: int) -> Request:
@@ -93,14 +99,6 @@ def script_results(results: Results) -> tuple[list[Result], Result]:
     return tables, merged(tuple(result for result in results if not result[2]))
 
 
-def _first_request(work: Work, flags: int, options: wire.Options | None) -> Request:
-    if work.foreign_keys is not None:
-        flags = flags & ~wire.FOREIGN_KEYS | (wire.FOREIGN_KEYS if work.foreign_keys else 0)
-    if len(work.parts) > 1:
-        return Request(wire.BEGIN, flags, 0, b"", options)
-    return Request(wire.WRITE, flags | work.flags, 0, work.parts[0], options)
-
-
 def _write_in_parts(work: Work, transaction: int, keyed: bool) -> Operation[Results]:
     try:
         results = yield from _parts(work, transaction)
@@ -125,14 +123,14 @@ def _write_within_once(work: Work, transaction: int, depth: int) -> Operation[Re
     return results
 
 
-def _smaller(work: Work, error: LimitExceeded) -> Work:
-    """In parts that the broker takes. Raises the error if that is no cure for it."""
+def _cut_smaller(work: Work, error: LimitExceeded) -> None:
+    """Into parts that the broker takes. Raises the error if that is no cure for it."""
     if not error._most_bytes:
         raise error
     parts = [each for part in work.parts for each in bodies.split(part, error._most_bytes)]
     if max(map(len, parts)) > error._most_bytes:
         raise error
-    return work._replace(parts=parts)
+    work.parts = parts
 
 
 def _parts(work: Work, transaction: int) -> Operation[Results]:
@@ -144,7 +142,7 @@ def _parts(work: Work, transaction: int) -> Operation[Results]:
     return tuple(results)
 
 
-def _options(work: Work, key: str | None) -> wire.Options | None:
+def _options(work: Work, key: str | None) -> wire.Options:
     options: dict[str, Any] = {"layout": work.layout} if work.layout else {}
     if key is not None:
         if not isinstance(key, str):
@@ -155,4 +153,4 @@ def _options(work: Work, key: str | None) -> wire.Options | None:
         for part in work.parts:
             digest.update(part if type(part) is bytes else wire.pack(part))
         options.update(key=key, digest=digest.digest())
-    return options or None
+    return options

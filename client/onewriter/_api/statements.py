@@ -45,10 +45,12 @@ class Result:
 
     @property
     def rows(self) -> list[sqlite3.Row]:
-        if not self._values:
-            return []
-        cursor = _cursor_describing(self.columns)
-        return [sqlite3.Row(cursor, values) for values in self._values]
+        rows = []
+        if self._values:
+            cursor = _cursor_describing(self.columns)
+            for values in self._values:
+                rows.append(_sqlite3.Row(cursor, values))
+        return rows
 
     def __repr__(self) -> str:
         return (

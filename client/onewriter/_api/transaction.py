@@ -54,7 +54,8 @@ class Transaction:
                 self._number = self._begin.number
             else:
                 self._number, self._depth = outer._number, outer._depth + 1
-                self._end(wire.SAVEPOINT)
+                request = operations.savepoint_request(wire.SAVEPOINT, self._number, self._depth)
+                self._driver.call(request)
                 outer._inner = weakref.ref(self)
             self._holders[self._thread] = weakref.ref(self)
             self._open = True
@@ -71,7 +72,8 @@ class Transaction:
     ) -> None:
         try:
             if kind is None:
-                self._end(wire.COMMIT if self._outer is None else wire.RELEASE)
+                op = wire.COMMIT if self._outer is None else wire.RELEASE
+                self._driver.call(operations.savepoint_request(op, self._number, self._depth))
             elif self._driver.usable:
                 op = wire.ROLLBACK_TO if self._outer else wire.ROLLBACK
                 self._driver.run(operations.undo(op, self._number, self._depth))
@@ -89,7 +91,10 @@ class Transaction:
         request = Request(wire.STATEMENTS, 0, self._number, self._dialect.body_of(sql, parameters))
         if not self._open:
             self._require_open()
-        result = self._driver.call(request)[0]
+        self._driver.complete(request)
+        if request.error is not None:
+            raise request.error
+        result = request.results[0]
         return Result(result[0], result[1], result[2], result[3])
 
     def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
@@ -123,9 +128,6 @@ class Transaction:
             innermost = inner
         operation = operations.write_within(work, self._number, self._flags, innermost._depth)
         return self._driver.run(operation)
-
-    def _end(self, op: int) -> None:
-        self._driver.call(operations.savepoint_request(op, self._number, self._depth))
 
     def _leave(self) -> None:
         self._open = False

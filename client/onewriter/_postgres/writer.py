@@ -88,7 +88,11 @@ class PostgresWriter(Writer):
         return unread[min(unread)].error if unread and self._process == os.getpid() else None
 
     def complete(self, request: Request) -> None:
-        self._carry_out(request, self._accept(request))
+        try:
+            self._carry_out(request, self._accept(request))
+        except BaseException:
+            self.abandon(request.number, request.transaction)
+            raise
 
     def _accept(self, request: Request) -> Limit:
         """From here on it can be abandoned."""

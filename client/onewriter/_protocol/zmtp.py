@@ -63,14 +63,12 @@ class Stream:
     def __del__(self) -> None:
         self.socket.close()
 
-    def send(self, message: bytes) -> None:
-        """What the socket doesn't take stays in `unsent`, for `flush`."""
-        size = len(message)
-        header = _SHORT_HEADERS[size] if size < 256 else b"\2" + size.to_bytes(8, "big")
-        self._outlet += header + message
-        self.flush()
-
-    def flush(self) -> None:
+    def send(self, message: bytes = b"") -> None:
+        """What the socket doesn't take stays in `unsent`. No message sends more of that."""
+        if (size := len(message)) > 255:
+            self._outlet += b"\2" + size.to_bytes(8, "big") + message
+        elif size > 0:
+            self._outlet += _SHORT_HEADERS[size] + message
         try:
             next(self._writes)
         except BlockingIOError:
@@ -82,7 +80,7 @@ class Stream:
     def receive(self) -> list[wire.Frame]:
         """The messages that have become whole. It also sends more of what is unsent."""
         if self.unsent:
-            self.flush()
+            self.send()
         arrived = self.arrived
         start = before = len(arrived)
         try:
@@ -145,7 +143,7 @@ class Stream:
     def _start_sending(self) -> None:
         early, self._outlet = self._outlet, self.unsent
         self.unsent += early
-        self.flush()
+        self.send()
 
     def _stop_sending(self) -> None:
         try:
@@ -156,7 +154,7 @@ class Stream:
 
     def _command(self, body: bytes) -> None:
         self.unsent += bytes((_COMMAND, len(body))) + body
-        self.flush()
+        self.send()
 
     def _break_off(self) -> None:
         self.ended = True

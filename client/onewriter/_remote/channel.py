@@ -104,7 +104,7 @@ class _FramedChannel(Stream, Channel):
         give_up = time.monotonic() + linger_ms / 1000
         while self.unsent and (left := give_up - time.monotonic()) > 0:
             _system.readable((), left, self._descriptors[:1])
-            self.flush()
+            self.send()
         self.ring()
         self.socket.close()
 

@@ -77,7 +77,7 @@ class Driver(Writer):
         self._abandoned: list[int] = []
         self._courier: threading.Thread | None = None
         self._target = ""  # where the path led when it was linked, if through a symbolic link
-        self._heard = self._awaited_at = 0.0
+        self._fresh_until = self._awaited_at = 0.0
         self._closed = self._disowned = False
         _drivers.add(self)
 
@@ -106,40 +106,45 @@ class Driver(Writer):
 
     def complete(self, goal: Request | Until) -> None:
         """Send a request if it is new. Then serve the session, or sleep, until it is done."""
-        me, inside, mutex = get_ident(), self._thread.inside, self._mutex
+        me, inside = get_ident(), self._thread.inside
         new = goal if type(goal) is Request and goal.number == 0 else None
         if inside.locked():
             self._complete_apart(new)
             return
         # A statement of an open transaction waits for no other client and no disk.
-        spins = new is not None and wire.STATEMENTS <= new.op < wire.COMMIT
-        woken, began = False, 0.0
+        spinner = _spinner if new is not None and wire.STATEMENTS <= new.op < wire.COMMIT else None
+        request, woken, began = new, False, 0.0
         try:
             while True:
-                with inside, mutex:
-                    now = self._serve(new, woken)
+                with inside, self._mutex:
+                    now = self._serve(new, me, woken)
                     if goal.done:
                         return
                     channel, turn = self._channel, None
                     if self._leader == 0 or self._leader == me or now > self._lease:
-                        self._leader, self._lease = me, now + (_LEASE if channel else _LONG_LEASE)
+                        self._leader = me
+                        self._lease = now + (_LONG_LEASE if channel is None else _LEASE)
                     else:
                         turn = self._follow(me, goal)
                 began = began or now
                 if turn is not None:
                     turn.acquire(timeout=_SLICE)
-                elif now - began > pulse.AFTER and now - self._pulse.taken_at > pulse.AFTER:
+                elif now > began and now - max(began, self._pulse.taken_at) > pulse.AFTER:
                     self._take_pulse(began)
                 elif channel is not None:
-                    channel.wait(_SLICE, _spinner if spins else None)
+                    channel.wait(_SLICE, spinner)
                 else:
                     self._connect()
-                new, woken, spins = None, turn is None, False
+                new, woken, spinner = None, turn is None, None
+        except BaseException:
+            if request is not None:
+                self.abandon(request.number, request.transaction)
+            raise
         finally:
             if self._leader == me:
                 self._leader = 0
             if self._followers:
-                with inside, mutex:
+                with inside, self._mutex:
                     self._followers.pop(me, None)
                     self._wake_followers()
 
@@ -148,7 +153,7 @@ class Driver(Writer):
         if self._thread.inside.locked():
             raise sqlite3.ProgrammingError(_INTERRUPTED)
         with self._thread.inside, self._mutex:
-            self._serve(request)
+            self._serve(request, get_ident())
         self.complete(heard := Until(lambda: request.done or request.asked))
         while not request.done and request.asked:
             (serial, question), request.asked = request.asked, None
@@ -173,7 +178,7 @@ class Driver(Writer):
             if session.is_gathering():
                 session.add(request, get_ident(), monotonic() + self._timeout)
             else:
-                self._serve(request)
+                self._serve(request, get_ident())
             if self._courier is None:
                 self._start_courier()
 
@@ -208,15 +213,16 @@ class Driver(Writer):
         unread, self._session.unread = self._session.unread, {}
         return unread[min(unread)].error if unread else None
 
-    def _serve(self, request: Request | None = None, woken: bool = False) -> float:
-        """Take in what has come, add `request`, and send what is due. Returns the time."""
+    def _serve(self, request: Request | None = None, thread: int = 0, woken: bool = False) -> float:
+        """Take in what has come, add the thread's `request`, and send. Returns the time."""
         session, now = self._session, monotonic()
-        awaited = len(session.pending)
+        pending = session.pending
+        awaited = len(pending)
         while self._abandoned:
             session.abandon(self._abandoned[0])
             del self._abandoned[0]
         # Listening comes first, since what isn't sent to a dead broker is never in doubt.
-        while woken or now > self._heard + _FRESH:
+        while woken or now > self._fresh_until:
             frames: Sequence[wire.Frame] = ()
             if (channel := self._channel) is not None:
                 for frame in (frames := channel.receive()):
@@ -224,18 +230,20 @@ class Driver(Writer):
                 if channel.ended or not session.linked:
                     self._lose_link()
             if woken or not frames:
-                self._heard, woken = now, False
-                session.tick(now)  # only now: a reply that has arrived beats its deadline
+                self._fresh_until, woken = now + _FRESH, False
+                if pending:
+                    session.tick(now)  # only now: a reply that has arrived beats its deadline
         if request is not None:
             if self._closed or self._target:
                 self._check_before(request)
-            session.add(request, get_ident(), now + self._timeout)
+            session.add(request, thread, now + self._timeout)
             awaited += 1
         if (channel := self._channel) is not None:
-            session.flush(now, channel.send)
+            if pending or session.notices:
+                session.flush(now, channel.send)
             if channel.unsent:
                 self._see_off(channel, now, awaited)
-        if len(session.pending) < awaited and (self._followers or self._leader != get_ident()):
+        if (self._followers or self._leader != thread or thread == 0) and len(pending) < awaited:
             self._wake_followers()
             if self._leader and self._channel:
                 self._channel.ring()

@@ -38,6 +38,7 @@ class Session:
         self.path = path
         self.pending: dict[int, Request] = {}
         self.unread: dict[int, Request] = {}  # pipelined requests that failed, until someone looks
+        self.notices: list[wire.Message] = []  # other messages that are to be sent
         self.linked = False
         self.ever_welcomed = False
         self.attempts = 0  # to reach a broker, since one last replied
@@ -60,7 +61,6 @@ class Session:
         self._clock_offset = 0.0
         self._linked_at = self._poke_at = 0.0
         self._soonest = float("inf")
-        self._notices: list[wire.Message] = []
 
     @property
     def floor(self) -> int:
@@ -99,7 +99,7 @@ class Session:
 
     def notify(self, message: wire.Message) -> None:
         if self._welcomed:
-            self._notices.append(message)
+            self.notices.append(message)
 
     def confirm(self) -> None:
         self.notify((wire.CONFIRM, self.floor))
@@ -121,13 +121,13 @@ class Session:
         self._welcomed = False
         self._linked_at = now
         self._poke_at = now + POKE_AFTER
-        self._notices = [self._hello()]
+        self.notices = [self._hello()]
         self.obstacle = "its broker does not answer"
         self.linked = True
 
     def link_down(self) -> None:
         self._welcomed = self.linked = False
-        self._notices = []
+        self.notices = []
         for request in list(self.pending.values()):
             if request.op in wire.BEGINNING:
                 request.link = 0  # it applied nothing
@@ -165,12 +165,12 @@ class Session:
         if now >= self._poke_at and self.pending and self.linked:
             self._poke_at = now + POKE_AFTER
             poke = (wire.POKE, self.floor, self._sent) if self._welcomed else self._hello()
-            self._notices.append(poke)
+            self.notices.append(poke)
 
     def flush(self, now: float, send: Callable[[bytes], object]) -> None:
         """Pass each message that is due to `send`."""
-        while self._notices:
-            send(wire.pack(self._notices.pop(0)))
+        while self.notices:
+            send(wire.pack(self.notices.pop(0)))
         pending = self.pending
         while self._sent < self._last and self._welcomed and pending:
             after = number = self._sent
@@ -228,7 +228,7 @@ class Session:
         elif kind == wire.WANT:
             self._sent = min(self._sent, message[1])
         elif kind == wire.QUESTION:
-            self._notices.append((wire.ANSWER, message[1], self._answer(*message[2:4])))
+            self.notices.append((wire.ANSWER, message[1], self._answer(*message[2:4])))
         elif kind == wire.CALL and message[1] in self.pending:
             self.pending[message[1]].asked = message[2:4]
         elif kind == wire.GOODBYE:

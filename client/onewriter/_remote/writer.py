@@ -42,18 +42,14 @@ class Writer(ABC):
 
     def call(self, request: Request) -> Results:
         """Wait for one request, and return its results or raise its error."""
-        try:
-            self.complete(request)
-        except BaseException:
-            self.abandon(request.number, request.transaction)
-            raise
+        self.complete(request)
         if request.error:
             raise request.error
         return request.results
 
     @abstractmethod
     def complete(self, request: Request) -> None:
-        """Give the request its number, and wait until it is done."""
+        """Number the request, and wait until it is done. If interrupted, `abandon` it."""
 
     @abstractmethod
     def submit(self, request: Request) -> None:

@@ -110,7 +110,7 @@ class UnixPort(Port):
             owed := [number for number, peer in self._by_descriptor.items() if peer.unsent]
         ):
             for descriptor in _system.readable((), left, owed):
-                self._by_descriptor[descriptor].flush()
+                self._by_descriptor[descriptor].send()
         for peer in self._by_descriptor.values():
             peer.socket.close()
         if hasattr(self._poller, "close"):

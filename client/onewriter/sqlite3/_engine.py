@@ -17,7 +17,7 @@ from onewriter.sqlite3._cursor import Cursor, Standard, columns_of, require_idle
 from onewriter.sqlite3._executor import BULK_LOAD, ONLY_MAIN, Executor
 from onewriter.sqlite3._local import signals
 from onewriter.sqlite3._local.settings import Need, Settings
-from onewriter.sqlite3._local.sqlite import Local, is_legacy
+from onewriter.sqlite3._local.sqlite import LONGEST, Local, is_legacy
 from onewriter.sqlite3._pragmas import Pragmas
 from onewriter.sqlite3._statement import (
     ATTACH,
@@ -95,11 +95,24 @@ class Engine:
 
     @signals.uninterrupted
     def execute(self, cursor: Cursor, sql: str, parameters: Any) -> None:
-        if self.local.is_too_long(sql):
+        if (self.local.limits or len(sql) > LONGEST) and self.local.is_too_long(sql):
             Standard.execute(cursor, Routed(sql), parameters)
         self._start(cursor)
         try:
-            self._route(cursor, statement_of(sql), parameters)
+            statement = statement_of(sql)
+            if self.transaction.forwarder.aborted is not None:
+                self.transaction.require_alive(statement)
+            if (route := statement.route) is READ:
+                wish = _OWN_PROGRAM if statement.verb == "EXPLAIN" else None
+                self.executor.read(cursor, statement, parameters, wish)
+            elif route is WRITE:
+                self._write(cursor, statement, parameters)
+            elif route is CONTROL:
+                self._control(cursor, statement, parameters)
+            elif route is PRAGMA:
+                self._pragmas.run(cursor, statement, parameters)
+            else:
+                self._attach(cursor, statement, parameters)
         finally:
             self.settle()
 
@@ -157,7 +170,8 @@ class Engine:
         if self.closed:
             return
         transaction = self.transaction
-        transaction.settle()
+        if transaction.active or self.local.unlocked:
+            transaction.settle()
         if transaction.wrote_locally and self.local.unlocked and self.local.in_transaction:
             borrower = transaction.borrower
             complete = len(borrower.loans) == len(self.databases.brokered)
@@ -197,43 +211,33 @@ class Engine:
     def _start(self, cursor: Cursor) -> None:
         """End the cursor's last statement."""
         local, shown = self.local, cursor._onewriter_shown
-        if shown or self.main.link.running:
+        if self.main.link.running is not None or (shown is not None and shown.running):
             require_idle(cursor)
             self.require_idle()
-        if shown or cursor._onewriter_reading or cursor.description or self.direct:
+        if cursor._onewriter_reading is not None or cursor.description or self.direct:
             shown = shown_by(cursor)
             local.describe(cursor, ())
-            shown.drop_rows()
-            shown.rowcount, cursor._onewriter_reading = -1, None
+            cursor._onewriter_reading = None
         else:
             try:
                 Standard.fetchone(cursor)  # for its errors: closed, or another thread
             except sqlite3.InterfaceError:  # Python 3.10's after a rollback, until it runs anew
                 local.describe(cursor, ())
-            if _rowcount(cursor) != -1:
-                shown_by(cursor).rowcount = -1
+            if shown is not None or _rowcount(cursor) != -1:
+                shown = shown_by(cursor)
+        if shown is not None:
+            shown.rowcount = -1
+            if shown.fetched is not None:
+                shown.drop_rows()
         if self.executor.altered and not local.in_transaction:
             self.executor.altered = False
             local.refresh()
 
-    def _route(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
-        route, executor = statement.route, self.executor
-        if self.transaction.forwarder.aborted:
-            self.transaction.require_alive(statement)
-        if route is READ:
-            wish = _OWN_PROGRAM if statement.verb == "EXPLAIN" else None
-            executor.read(cursor, statement, parameters, wish)
-        elif route is WRITE:
-            self._write(cursor, statement, parameters)
-        elif route is CONTROL:
-            self._control(cursor, statement, parameters)
-        elif route is PRAGMA:
-            self._pragmas.run(cursor, statement, parameters)
-        else:
-            if statement.verb == "ATTACH":
-                self.transaction.before_change(Need("it has an attached database"))
-            self.databases.attach(partial(executor.natively, cursor, statement, parameters))
-            self.settings.attached()
+    def _attach(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
+        if statement.verb == "ATTACH":
+            self.transaction.before_change(Need("it has an attached database"))
+        self.databases.attach(partial(self.executor.natively, cursor, statement, parameters))
+        self.settings.attached()
 
     def _write(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
         transaction, executor = self.transaction, self.executor
@@ -290,22 +294,10 @@ class Engine:
             natively()
         else:
             transaction.before_beginning()
+            written, need = self.databases.writable(), executor.need(statement)
             executor.dispatch(
-                statement,
-                self.databases.writable(),
-                executor.need(statement),
-                partial(executor.write_locally, statement, executor.natively, *natively.args),
-                partial(self._begin_at_broker, cursor),
+                cursor, statement, [parameters], written, need, executor.write_locally
             )
-
-    def _begin_at_broker(self, cursor: Cursor) -> None:
-        self.local.run("BEGIN")
-        try:
-            self.executor.do_nothing(cursor)
-            self.transaction.forward()
-        except BaseException:
-            self.local.run("ROLLBACK")
-            raise
 
     def _run_many(self, cursor: Cursor, statement: Statement, rows: Any) -> int:
         """Returns how many rows it changed."""
@@ -343,19 +335,21 @@ class Engine:
 
     def _run_listed(self, cursor: Cursor, statement: Statement, rows: Any) -> int:
         executor = self.executor
+        written = executor.written_by(statement) or ONLY_MAIN
+        need = executor.need(statement, BULK_LOAD if len(rows) > BULK else None)
         executor.dispatch(
+            cursor,
             statement,
-            executor.written_by(statement) or ONLY_MAIN,
-            executor.need(statement, BULK_LOAD if len(rows) > BULK else None),
-            partial(self._run_many_locally, cursor, statement, rows),
-            partial(executor.forward, cursor, statement, rows),
-            rows[0],
+            rows,
+            written,
+            need,
+            lambda *_: self._run_many_locally(cursor, statement, rows),
         )
         return cursor.rowcount
 
     def _run_many_locally(self, cursor: Cursor, statement: Statement, rows: Any) -> int:
         shown_by(cursor).rowcount = None
-        self.executor.write_locally(statement, Standard.executemany, cursor, statement.routed, rows)
+        self.executor.unlocked(statement, Standard.executemany, cursor, statement.routed, rows)
         return cursor.rowcount
 
     @signals.interruptible

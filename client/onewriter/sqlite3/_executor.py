@@ -1,7 +1,7 @@
 """Runs one read or write: locally, or at the broker, or locally with the writer borrowed."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from copy import copy
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ BULK_LOAD = Need("it is making a bulk load", strict=False)
 ONLY_MAIN = frozenset((MAIN,))
 
 _OWN_DECIMALS = Need("versions of SQLite read one of its numbers differently", strict=False)
-_NOTHING = Statement("PRAGMA none")
+_NOTHING, _BEGIN = Statement("PRAGMA none"), Statement("BEGIN")
 _LOCKED = "database is locked"
 _LARGE_REQUEST = 4 << 20
 _MOST_VARIABLES = 32_766  # in the broker's SQLite
@@ -66,13 +66,7 @@ class Executor:
         else:
             self.read_locally(cursor, statement, parameters)
             return
-        self.dispatch(
-            statement,
-            ONLY_MAIN,
-            need,
-            partial(self.read_locally, cursor, statement, parameters),
-            partial(self.forward, cursor, statement, [parameters]),
-        )
+        self.dispatch(cursor, statement, [parameters], ONLY_MAIN, need, self.read_locally)
 
     def read_locally(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
         """A statement that turns out to write, through a function or a pragma, borrows."""
@@ -102,7 +96,7 @@ class Executor:
         statement: Statement,
         parameters: Any,
         wish: Need | None = None,
-        written: frozenset[int] | set[int] | None = None,
+        written: Set[int] | None = None,
     ) -> None:
         if written is None:
             written = self.written_by(statement)
@@ -113,14 +107,8 @@ class Executor:
         if not written and statement.verb != "VACUUM":  # it fails, or it has nothing to do
             self.read_locally(cursor, statement, parameters)
             return
-        self.dispatch(
-            statement,
-            written,
-            self.need(statement, wish),
-            partial(self.write_locally, statement, self.natively, cursor, statement, parameters),
-            partial(self.forward, cursor, statement, [parameters]),
-            parameters,
-        )
+        need = self.need(statement, wish)
+        self.dispatch(cursor, statement, [parameters], written, need, self.write_locally)
 
     def written_by(self, statement: Statement) -> frozenset[int]:
         if self._local.query_only:
@@ -163,22 +151,26 @@ class Executor:
 
     def dispatch(
         self,
+        cursor: Cursor,
         statement: Statement,
-        written: frozenset[int] | set[int],
+        parameters: Sequence[Any],
+        written: Set[int],
         need: Need | None,
-        locally: Callable[[], object],
-        at_broker: Callable[[], object],
-        parameters: Any = None,
+        locally: Callable[[Cursor, Statement, Any], object],
     ) -> None:
+        """Run the statement with each of the `parameters`, wherever it gives its own result."""
         transaction, files = self._transaction, self._databases.files(written)
         loans = transaction.borrower.loans
         try:
             if not files or (loans and all(each in loans for each in files)):
-                locally()
+                locally(cursor, statement, parameters[0])
                 return
             while not (need and transaction.borrow(need, files, statement)):
                 try:
-                    at_broker()
+                    if statement.locks:
+                        self._begin_at_broker(cursor)
+                    else:
+                        self._forward(cursor, statement, parameters)
                     return
                 except SentBack as sent_back:
                     need = sent_back.need
@@ -188,12 +180,12 @@ class Executor:
                         raise
                     need = Need("it may be repairing the file")
             transaction.was_bulk |= need is BULK_LOAD
-            locally()
+            locally(cursor, statement, parameters[0])
         except sqlite3.OperationalError as error:
             if str(error).startswith(_LOCKED) and statement.route is WRITE:
                 self.require_compiles(statement)  # SQLite finds these out before it waits
-                if parameters is not None:
-                    values.bind(statement, parameters)
+                if parameters[0] is not None:
+                    values.bind(statement, parameters[0])
                 transaction.failed_to_start(statement)
             raise
 
@@ -209,12 +201,18 @@ class Executor:
         else:
             cursor._onewriter_shown = None
 
-    def do_nothing(self, cursor: Cursor) -> None:
+    def do_nothing(self, cursor: Cursor, statement: Statement = _NOTHING) -> None:
         """The cursor then shows what it does after any statement with no rows."""
-        with self._local.hidden():
-            self.natively(cursor, _NOTHING, ())
+        if self._local.hooks or self._local.limits:
+            with self._local.hidden():
+                self.natively(cursor, statement, ())
+        else:
+            self.natively(cursor, statement, ())
 
-    def write_locally(self, statement: Statement, run: Callable[..., Any], *arguments: Any) -> None:
+    def write_locally(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
+        self.unlocked(statement, self.natively, cursor, statement, parameters)
+
+    def unlocked(self, statement: Statement, run: Callable[..., Any], *arguments: Any) -> None:
         """Call `run`, whose first argument is the cursor, with the connection able to write."""
         transaction, local = self._transaction, self._local
         transaction.borrower.allow(statement)
@@ -246,8 +244,16 @@ class Executor:
             transaction.writing -= 1
             transaction.borrower.unused = 0
 
-    def forward(self, cursor: Cursor, statement: Statement, parameters: Sequence[Any]) -> None:
-        """The statement is run with each of the `parameters`."""
+    def _begin_at_broker(self, cursor: Cursor) -> None:
+        try:
+            self.do_nothing(cursor, _BEGIN)
+            self._transaction.forward()
+        except BaseException:
+            if self._local.in_transaction:
+                self._local.run("ROLLBACK")
+            raise
+
+    def _forward(self, cursor: Cursor, statement: Statement, parameters: Sequence[Any]) -> None:
         transaction, local = self._transaction, self._local
         if not statement.has_compiled:
             self.require_compiles(statement)
@@ -324,8 +330,9 @@ class Executor:
             outcome = forwarder.run(forwarded)
         finally:
             shown.running = running
-        if forwarder.trips <= 1 or not (forwarder.open and file.shm):
-            file.wrote, file.look_at = True, 0.0  # the broker may have met a new file
+        file.wrote = True
+        if not (forwarder.open and file.shm):
+            file.look_at = 0.0  # the broker may have met a new file
         if not file.shm:
             file.is_stale()
         if outcome.error:

@@ -30,7 +30,9 @@ class FetchedQueries:
         self._all: list[weakref.ref[Fetched]] = []
 
     def add(self, fetched: Fetched) -> None:
-        self._all = [*map(weakref.ref, self.half_read()), weakref.ref(fetched)]
+        if self._all:
+            self._all = [*map(weakref.ref, self.half_read())]
+        self._all.append(weakref.ref(fetched))
 
     def half_read(self) -> list[Fetched]:
         found = []
@@ -74,6 +76,8 @@ class FetchedQueries:
         return True
 
     def run_again(self, query: Query) -> list[tuple[Fetched, Sequence[Any]]]:
+        if not self._all:
+            return []
         return [(each, query(each.reading)) for each in self.half_read() if each.reading]
 
     def query_locally(self, reading: Reading) -> Sequence[Any]:

@@ -23,6 +23,7 @@ from onewriter.sqlite3._writing.link import Link, Options
 BULK = 1000
 """A transaction that has made this many round trips is a bulk load."""
 
+_NO_RESULT: tuple[Any, ...] = 0, None, (), (), (), 0, 0
 _MAX_HISTORY = 16 << 20
 _MAX_REPLAYS = 20
 _REPLAY_PATIENCE = 30.0
@@ -31,20 +32,25 @@ _REPLAY_PATIENCE = 30.0
 class Outcome:
     """What a request did, whether or not it failed."""
 
-    error: BaseException | None
+    __slots__ = (
+        *("error", "rowcount", "inserted", "columns", "rows", "types", "total", "changes", "need"),
+        "rolled_back",
+    )
+
     columns: tuple[str, ...]
     rows: tuple[wire.Row, ...]
-    types: tuple[str | None, ...] = ()
-    total = changes = need = 0
-    rolled_back = False  # SQLite has ended the whole transaction
+    types: tuple[str | None, ...]
 
     def __init__(self, request: Request) -> None:
-        self.error, results = request.error, request.results
-        result: Any = results[0] if results and not self.error else (0, None, (), ())
-        self.rowcount, rowid, self.columns, self.rows = result[:4]
-        if len(result) > 4:
-            self.types, self.total, self.changes = result[4:]
-        elif results and self.error:
+        self.error: BaseException | None = request.error
+        self.need = 0
+        self.rolled_back = False  # SQLite has ended the whole transaction
+        results = request.results
+        result = results[0] if results and request.error is None else _NO_RESULT
+        if len(result) < len(_NO_RESULT):
+            result += _NO_RESULT[len(result) :]
+        self.rowcount, rowid, self.columns, self.rows, self.types, self.total, self.changes = result
+        if results and request.error is not None:
             (self.total, self.changes, rowid, self.rolled_back), *more = results
             self.need = more[0] if more else 0
         elif isinstance(self.error, LimitExceeded) and not request.link:  # too large to send
@@ -122,7 +128,7 @@ class Forwarder:
         try:
             if not self.open:
                 return self._send(forwarded)
-            if (outcome := self._send(forwarded)).error:
+            if (outcome := self._send(forwarded)).error is not None:
                 outcome = self._replay_if_lost(outcome, partial(self._send, forwarded))
             if not (outcome.need or outcome.rolled_back or self.aborted):
                 self._remember(forwarded, outcome)
@@ -137,16 +143,8 @@ class Forwarder:
             self._link.release()
             self.close()
             return
-        unknown = _interrupted_commit(self._link.path)
-
-        def send() -> Outcome:
-            self.aborted = unknown
-            outcome = Outcome(self._link.step(wire.COMMIT, 0, b"", {"keep": True}, bytes))
-            self.aborted = unknown if outcome.error is None else None
-            return outcome
-
-        if (outcome := send()).error:
-            outcome = self._replay_if_lost(outcome, send)
+        if (outcome := self._send_commit()).error is not None:
+            outcome = self._replay_if_lost(outcome, self._send_commit)
         if (error := outcome.error) is None:
             self._link.ended()
             self.close()
@@ -170,6 +168,12 @@ class Forwarder:
     def close(self) -> None:
         self.open, self.aborted, self.history = False, None, []
         self.stays = self.is_bulk = False
+
+    def _send_commit(self) -> Outcome:
+        self.aborted = unknown = _interrupted_commit(self._link.path)
+        outcome = Outcome(self._link.step(wire.COMMIT, 0, b"", {"keep": True}, bytes))
+        self.aborted = unknown if outcome.error is None else None
+        return outcome
 
     def _replay(self) -> bool | None:
         """Whether the transaction stands where it stood. None if the broker went away again."""
@@ -223,7 +227,8 @@ class Forwarder:
         if op != wire.STATEMENTS:
             return Outcome(self._link.step(op, flags, body, options, bytes))
         options["counters"] = counters.values()
-        functions.prepare()
+        if "functions" in options or functions.error is not None:
+            functions.prepare()
         if self.open:
             request = self._link.step(op, flags, body, options, functions.evaluate)
         else:

@@ -183,7 +183,7 @@ class Link:
             raise
         finally:
             self.running = None
-        if self._driver:
+        if request.transaction == 0 and self._driver is not None:
             self.experience.mode = self._driver.borrow_mode
         if self._interrupted and isinstance(request.error, Unavailable | Busy):
             request.error = _interrupted()

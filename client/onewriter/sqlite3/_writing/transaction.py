@@ -122,8 +122,9 @@ class Transaction:
         options: dict[str, Any] = {"alone": True} if has_read or self.fetched else {}
         if self._settings.layout and not self._main.file.shm:
             options["layout"] = tuple(self._settings.layout.values())
-        holds = self.snapshot.still_holds if has_read else lambda: True
+        holds = self.snapshot.still_holds if has_read else _always
         forwarder.begin(options, holds)
+        self._main.file.look_at = 0.0  # the broker may have met a new file
         try:
             if not holds():
                 raise too_old()
@@ -307,11 +308,9 @@ class Transaction:
         return not (self._databases.is_in_wal_mode(self._main) or self.snapshot.matches_newest())
 
     def _is_beside_a_reader(self) -> bool:
-        file = self._main.file
-        others = (
-            () if file.shm else (each for each in list(file.snapshots) if each is not self.snapshot)
-        )
-        return any(each.may_be_open() for each in others)
+        if (file := self._main.file).shm:
+            return False
+        return any(each.may_be_open() for each in list(file.snapshots) if each is not self.snapshot)
 
     def _take(self, need: Need, files: list[Brokered], statement: Statement | None) -> None:
         snapshot, borrower, held = self.snapshot, self.borrower, len(self.borrower.loans)
@@ -439,6 +438,10 @@ class Transaction:
 
 
 HALF_READ = Need("it writes while one of its cursors is half read", strict=False)
+
+
+def _always() -> bool:
+    return True
 
 
 def _newest(main: Brokered, functions: Functions) -> Any:

@@ -23,6 +23,8 @@ MAX_MEMBERS = 2048
 MAX_BYTES = 8 << 20
 MAX_SECONDS = 0.02
 
+_QUICK_COMMIT = 0.0005
+
 _log = logging.getLogger("onewriter")
 
 
@@ -54,7 +56,7 @@ class Group:
         self.running_since = 0.0
         self.totals = Totals()
         self.commit_took = 0.0  # a moving average
-        self.last_size = 0
+        self.only_client: Client | None = None  # if the last group had one member
         self.commit_delay = CommitDelay()
         self._bytes = 0
         self._path = path
@@ -87,7 +89,7 @@ class Group:
 
     def commit(self) -> None:
         members, self.members, self.open = self.members, [], False
-        (entries, keep_until), self.last_size = _receipts(members), len(members)
+        entries, keep_until = _receipts(members)
         self._statistics.charge(None)
         ledger, began = self._store.ledger, self._clock()
         try:
@@ -105,6 +107,9 @@ class Group:
             self.totals.commit_seconds += took
             self.totals.groups += 1
             self.totals.requests += len(members)
+        only = members[0].client if len(members) == 1 else None
+        is_lone = only is self.only_client and self.commit_took < _QUICK_COMMIT
+        self.only_client, self._sessions.lone = only, only if is_lone else None
         answer = self._sessions.answer
         for request in members:
             answer(request, request.outcome)

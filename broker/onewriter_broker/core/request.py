@@ -21,6 +21,7 @@ class Client:
         self.rowid: int = details["rowid"]  # what last_insert_rowid() gives this client
         self.zone: bytes | None = details.get("zone")
         self.umask: int | None = details.get("umask")
+        self.takes_hints = "hints" in details
         self.floor = 0
         self.last = 0  # the highest number accepted
         self.unanswered: dict[int, Request] = {}

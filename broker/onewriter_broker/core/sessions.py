@@ -31,6 +31,7 @@ class Sessions:
         self.by_peer: dict[bytes, Client] = {}
         self.on_hello: Callable[[dict[str, Any]], None] | None = None
         self.blocked = False  # some client's replies could not be sent
+        self.lone: Client | None = None  # it is told that its replies will come soon
         self._by_id: dict[bytes, Client] = {}
         self._due: dict[Client, None] = {}
         self._queued_bytes = 0
@@ -131,7 +132,9 @@ class Sessions:
             return
         due, self._due = self._due, {}
         for client in due:
-            message = wire.REPLIES, self._store.ledger, client.outbox
+            message: wire.Message = wire.REPLIES, self._store.ledger, client.outbox
+            if client is self.lone and client.takes_hints:
+                message += (True,)
             if not client.gone and self.send(client, message) is FULL:
                 self._due[client] = None
             else:

@@ -188,22 +188,23 @@ class Worker:
     def _serve(self) -> None:
         scheduler, port, store, clock = self._scheduler, self.port, self._store, time.monotonic
         group, holder, wake, slept = scheduler.group, scheduler.holder, 0.0, LONGEST_SPIN
+        now = clock()
         while not (self.leaving and scheduler.finished):
-            if (seconds := wake - (now := clock())) <= 0:
+            if wake <= now:
                 port.poll()
             elif (held := holder.current) is not None:  # if it was just served, it will send more
-                port.poll(seconds, now - held.heard < LONGEST_SPIN and not held.borrows)
+                port.poll(wake - now, now - held.heard < LONGEST_SPIN and not held.borrows)
             else:  # and so will a lone client, if its last request came soon after a reply
-                port.poll(seconds, slept < LONGEST_SPIN and group.last_size == 1)
+                port.poll(wake - now, slept < LONGEST_SPIN and group.only_client is not None)
                 slept = clock() - now
-            wake = scheduler.advance()
-            for peer in port.suspects(now := clock()):
+            wake, now = scheduler.advance(), clock()
+            for peer in port.suspects(now):
                 self._check_on(peer)
                 wake = 0.0
             if not group.open and scheduler.between_groups:
                 if (changes := store.changes) is not None and changes.wanted:
                     wake = min(wake, self._publish(changes, now))
-                wake = min(wake, store.tend(now - scheduler.last_active))
+                wake, now = min(wake, store.tend(now - scheduler.last_active)), clock()
 
     def _meet(self, details: dict[str, Any]) -> None:
         if self._gives_way_to(details):

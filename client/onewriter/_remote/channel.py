@@ -19,6 +19,8 @@ from onewriter._protocol.zmtp import Stream
 from onewriter._system.os_errors import raise_if_from_handler
 from onewriter._system.spinning import Spinner
 
+_spinner = Spinner()
+
 
 class Address(NamedTuple):
     path: str
@@ -49,8 +51,8 @@ class Channel(ABC):
         """What has come. It never waits."""
 
     @abstractmethod
-    def wait(self, seconds: float, spinner: Spinner | None = None) -> None:
-        """Sleep until there is work for `receive`."""
+    def wait(self, seconds: float, spin: float = 0.0) -> None:
+        """Sleep until there is work for `receive`. It may first `spin` for that long."""
 
     @abstractmethod
     def close(self, linger_ms: int = 0) -> None: ...
@@ -83,7 +85,7 @@ class _FramedChannel(Stream, Channel):
         if hasattr(self, "socket"):
             Stream.__del__(self)
 
-    def wait(self, seconds: float, spinner: Spinner | None = None) -> None:
+    def wait(self, seconds: float, spin: float = 0.0) -> None:
         connection, bell = self._descriptors
         if self.unsent:
             if bell in _system.readable(self._descriptors, seconds, (connection,)):
@@ -95,7 +97,7 @@ class _FramedChannel(Stream, Channel):
             poller = select.poll()
             poller.register(connection, select.POLLIN)
             poller.register(bell, select.POLLIN)
-        events = (spinner and spinner.spin(poller.poll)) or poller.poll(1000 * seconds)
+        events = (spin and _spinner.spin(poller.poll, spin)) or poller.poll(1000 * seconds)
         self._pollers.append(poller)
         if events and events[-1][0] == bell:
             self._silence_bell()
@@ -138,7 +140,7 @@ class _LibzmqChannel(Channel):
         self.ended = ended
         return frames
 
-    def wait(self, seconds: float, spinner: Spinner | None = None) -> None:
+    def wait(self, seconds: float, spin: float = 0.0) -> None:
         if self._descriptors[-1] in _system.readable(self._descriptors, seconds):
             self._silence_bell()
 

@@ -30,7 +30,7 @@ from onewriter._remote.session import Session
 from onewriter._remote.writer import Writer
 from onewriter._system import mutexes
 from onewriter._system.os_errors import raise_if_from_handler
-from onewriter._system.spinning import Spinner
+from onewriter._system.spinning import LONGEST_FOR_A_COMMIT, LONGEST_SPIN
 
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _LEASE, _LONG_LEASE = 0.3, 1.0  # a leader's, while it listens and while it connects
@@ -40,7 +40,6 @@ _PROCESS = os.urandom(8)
 _INTERRUPTED = "this signal handler has interrupted the connection, and can only make single writes"
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
-_spinner = Spinner()
 
 
 class Until:
@@ -111,9 +110,11 @@ class Driver(Writer):
         if inside.locked():
             self._complete_apart(new)
             return
-        # A statement of an open transaction waits for no other client and no disk.
-        spinner = _spinner if new is not None and wire.STATEMENTS <= new.op < wire.COMMIT else None
-        request, woken, began = new, False, 0.0
+        request, woken, began, spin = new, False, 0.0, 0.0
+        if new is not None and wire.STATEMENTS <= new.op < wire.COMMIT:
+            spin = LONGEST_SPIN  # it waits for no other client and no disk
+        elif self._session.is_lone and new is not None:
+            spin = LONGEST_FOR_A_COMMIT
         try:
             while True:
                 with inside, self._mutex:
@@ -132,10 +133,10 @@ class Driver(Writer):
                 elif now > began and now - max(began, self._pulse.taken_at) > pulse.AFTER:
                     self._take_pulse(began)
                 elif channel is not None:
-                    channel.wait(_SLICE, spinner)
+                    channel.wait(_SLICE, spin)
                 else:
                     self._connect()
-                new, woken, spinner = None, turn is None, None
+                new, woken, spin = None, turn is None, 0.0
         except BaseException:
             if request is not None:
                 self.abandon(request.number, request.transaction)
@@ -415,5 +416,6 @@ def _identity() -> dict[str, object]:
         "pid": os.getpid(),
         "program": program.encode(errors="replace").decode()[:64],
         "sqlite": major * 1_000_000 + minor * 1000 + patch,
+        "hints": True,
         **surroundings.describe(),
     }

@@ -41,6 +41,7 @@ class Session:
         self.notices: list[wire.Message] = []  # other messages that are to be sent
         self.linked = False
         self.ever_welcomed = False
+        self.is_lone = False  # the broker's last commits were quick, and for this client alone
         self.attempts = 0  # to reach a broker, since one last replied
         self.obstacle = "no broker answered"
         self.silence = ""  # what is wrong, if the broker's whole process has stopped answering
@@ -140,7 +141,7 @@ class Session:
             self._take_notice(message, now)
             return
         self._ledger, self._poke_at, self.attempts = message[1], now + POKE_AFTER, 0
-        pending = self.pending
+        pending, self.is_lone = self.pending, len(message) > 3
         for number, outcome in message[2]:
             if number not in pending:
                 continue

@@ -17,6 +17,9 @@ Events = list[tuple[int, int]]
 LONGEST_SPIN = 0.00025
 """An answered spin counts as saving this much, so a spinner goes on while most are answered."""
 
+LONGEST_FOR_A_COMMIT = 3 * LONGEST_SPIN
+"""For a client that the broker has to itself, on a disk that syncs in well under this."""
+
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _FIRST_SAVED, _MOST_SAVED = 0.002, 0.008
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
@@ -29,13 +32,13 @@ class Spinner:
         self._pause = _SHORTEST_PAUSE
         self._resume_at = 0.0 if cores > 1 else float("inf")
 
-    def spin(self, poll: Callable[[int], Events]) -> Events:
+    def spin(self, poll: Callable[[int], Events], longest: float = LONGEST_SPIN) -> Events:
         """What `poll` has found, or nothing if the caller should sleep."""
         clock = self._clock
         began = now = clock()
         if now < self._resume_at:
             return []
-        give_up = now + LONGEST_SPIN
+        give_up = now + longest
         while not (events := poll(0)) and (now := clock()) < give_up:
             pass
         if not events:

@@ -57,13 +57,13 @@ def sql(db: str, text: str | None, values: tuple[str, ...], as_json: bool, timeo
         statements = list(dialect.split(script))
         if not statements:
             raise click.ClickException("there is no SQL to run")
-        if any(next(dialect.tokens(statement)) == "." for statement in statements):
+        if any(dialect.first_token(statement) == "." for statement in statements):
             raise click.ClickException(
                 "the sqlite3 shell's dot commands aren't SQL; leave them out"
             )
         only_reads = all(map(dialect.only_reads, statements))
         if not (only_reads or values):
-            results, summary = connection._script(script)
+            results, summary = connection._script(dialect.of_statements(statements))
             show([(result.columns, result.rows) for result in results], summary)
         elif not only_reads:
             batch = _bound(connection, list(dialect._unwrapped(statements)), values)

@@ -29,6 +29,7 @@ _PARTS = re.compile(
     | x?(?:'[^']*'?)+ | (?:"[^"]*"?)+ | \?\d* | (?<![\w$:@])\.?\d(?:[eE][-+]|[\w.])* )""",
     re.DOTALL | re.IGNORECASE | re.VERBOSE,
 )
+_PLAIN_VALUES = re.compile(r"(?<=[(,= ])(?:'[^']*'|[0-9]+(?=[,) ]))")
 _LISTS = re.compile(r"\(-?\?(?: ?, ?-?\?)+\)(?: ?, ?\([-?, ]*\)?)*")
 
 
@@ -110,14 +111,19 @@ class Statistics:
     def _account_of(self, sql: str) -> _Account:
         if known := self._by_text.get(sql := sql[:_READ]):
             return known
-        statement = without_literals(sql)
+        # A dump repeats one statement with other values, and this is much quicker to find.
+        if (account := self._by_text.get(alike := _PLAIN_VALUES.sub("0", sql))) is None:
+            account = self._account_named(without_literals(sql))
+        if len(self._by_text) >= _MOST_TEXTS:
+            self._by_text.clear()
+        self._by_text[sql] = self._by_text[alike] = account
+        return account
+
+    def _account_named(self, statement: str) -> _Account:
         if (account := self._accounts.get(statement)) is None:
             if len(self._accounts) >= _MOST_STATEMENTS:
                 ranked = sorted(self._accounts.items(), key=lambda item: -item[1].total)
                 self._accounts = dict(ranked[: _MOST_STATEMENTS * 3 // 4])
                 self._by_text.clear()
             account = self._accounts[statement] = _Account(statement)
-        if len(self._by_text) >= _MOST_TEXTS:
-            self._by_text.clear()
-        self._by_text[sql] = account
         return account

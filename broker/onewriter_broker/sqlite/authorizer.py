@@ -40,6 +40,8 @@ _TEMPORARY = frozenset(
     )
 )
 _RESHAPING = frozenset((apsw.SQLITE_ALTER_TABLE, apsw.SQLITE_DROP_TABLE, apsw.SQLITE_DROP_VTABLE))
+_READING = frozenset((apsw.SQLITE_READ, apsw.SQLITE_SELECT))
+_GUARDED = RECEIPTS, "sqlite_dbpage"
 _WRITING = frozenset((apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE))
 
 _CONTROL = (
@@ -69,8 +71,7 @@ class Authorizer:
             raise sqlite3.NotSupportedError(_ATTACH.format(verb))
         if pragma := scanning.pragma(sql):
             return self._plan_pragma(sql, pragma)
-        words = (scanning.unquote(token).upper() for token in scanning.tokens(sql) if token != ";")
-        if verb == "VACUUM" and list(words)[1:] not in ([], ["MAIN"]):
+        if verb == "VACUUM" and _words(sql)[1:] not in ([], ["MAIN"]):
             raise sqlite3.NotSupportedError(
                 "only plain VACUUM is allowed; for VACUUM INTO, use `onewriter snapshot`"
             )
@@ -86,7 +87,9 @@ class Authorizer:
     def authorize(
         self, action: int, first: str | None, second: str | None, schema: str | None, _: str | None
     ) -> int:
-        if not self.armed or action in (apsw.SQLITE_READ, apsw.SQLITE_SELECT):
+        if not self.armed or action in _READING:
+            return apsw.SQLITE_OK
+        if action in _WRITING and schema == "main" and (first or "").lower() not in _GUARDED:
             return apsw.SQLITE_OK
         if self.on_reshape and action in _RESHAPING:
             self.on_reshape((second if action == apsw.SQLITE_ALTER_TABLE else first) or "")
@@ -134,6 +137,10 @@ class Authorizer:
         plan.unlocks_schema = plan.special and pragma.name == "writable_schema"
         plan.cached = plan.repeatable = False  # pragmas act, or answer, when they are prepared
         return plan
+
+
+def _words(sql: str) -> list[str]:
+    return [scanning.unquote(token).upper() for token in scanning.tokens(sql) if token != ";"]
 
 
 def _pragma_objection(pragma: scanning.Pragma) -> sqlite3.Error | None:

@@ -9,6 +9,7 @@ from typing import Any
 from onewriter._protocol import scanning
 from onewriter_broker.sqlite.bytecode import Bytecode
 
+_SPECIAL = scanning.DDL | {"ANALYZE", "REINDEX", "VACUUM"}
 _MOST_PLANS = 2048
 _LONGEST_KEPT = 16_000
 
@@ -39,7 +40,7 @@ class Plan:
         self.changes = verb in scanning.DML
         self.inserts = verb in ("INSERT", "REPLACE")
         self.queries = verb in scanning.QUERIES
-        self.special = bool(sql) and verb in scanning.DDL | {"ANALYZE", "REINDEX", "VACUUM"}
+        self.special = bool(sql) and verb in _SPECIAL
         self.cached = True
         self.unlocks_schema = False
         self.plain = False  # it changes rows, returns none, and can share a group

@@ -56,6 +56,7 @@ class Dialect:
     bind = staticmethod(bind)
     split = staticmethod(scanning.split)
     tokens = staticmethod(scanning.tokens)
+    first_token = staticmethod(scanning.first_token)
     only_reads = staticmethod(scanning.only_reads)
     require_read = staticmethod(require_read)
 
@@ -103,9 +104,12 @@ class Dialect:
         return Work(self._pack_steps(steps))
 
     def of_script(self, script: str) -> Work:
-        """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out."""
         require_text(script)
-        statements, foreign_keys, layout = self._take_settings(list(self.split(script)))
+        return self.of_statements(list(self.split(script)))
+
+    def of_statements(self, statements: list[str]) -> Work:
+        """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out."""
+        statements, foreign_keys, layout = self._take_settings(statements)
         steps = ((sql, ((),), None) for sql in self._unwrapped(statements))
         work = Work(self._pack_steps(steps), wire.SCRIPT)
         work.foreign_keys, work.layout = foreign_keys, layout
@@ -135,12 +139,11 @@ class Dialect:
     def _unwrapped(self, statements: list[str]) -> Iterator[str]:
         begun = False
         for sql in statements:
-            words = map(str.upper, self.tokens(sql))
-            verb = next(words, "")
+            verb = self.first_token(sql).upper()
             # With a semicolon missing, BEGIN would take the next statement away with it.
-            if verb == "BEGIN" and not begun and _BARE.issuperset(words):
+            if verb == "BEGIN" and not begun and self._is_bare(sql):
                 begun = True
-            elif verb in ("COMMIT", "END") and begun and _BARE.issuperset(words):
+            elif verb in ("COMMIT", "END") and begun and self._is_bare(sql):
                 begun = False
             else:
                 yield sql  # any other transaction control is refused
@@ -148,6 +151,9 @@ class Dialect:
             raise sqlite3.ProgrammingError(
                 "the script begins a transaction and never commits it; is it cut short?"
             )
+
+    def _is_bare(self, sql: str) -> bool:
+        return _BARE.issuperset([token.upper() for token in self.tokens(sql)][1:])
 
     def _learn(self, sql: str) -> tuple[str | None, ...]:
         slots = self.slots_of(sql)

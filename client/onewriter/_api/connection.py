@@ -93,7 +93,7 @@ class Connection(Querying):
 
     def script(self, script: str, *, key: str | None = None) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        return self._script(script, key)[1]
+        return self._script(self._dialect.of_script(script), key)[1]
 
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
@@ -167,8 +167,8 @@ class Connection(Querying):
             raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
         return self._watch_class(self._readers, tables, timeout, self._timeout, self._autostart)
 
-    def _script(self, script: str, key: str | None = None) -> tuple[list[Result], Result]:
-        return operations.script_results(self._write(self._dialect.of_script(script), key))
+    def _script(self, work: bodies.Work, key: str | None = None) -> tuple[list[Result], Result]:
+        return operations.script_results(self._write(work, key))
 
     def _restore(self, staged: bytes) -> bytes | None:
         """Put the file of that name, beside the database, in its place. Returns the old one's."""

@@ -100,6 +100,8 @@ class Engine:
         self._start(cursor)
         try:
             statement = statement_of(sql)
+            if self.executor.altered:
+                self.executor.read_schema(statement)
             if self.transaction.forwarder.aborted is not None:
                 self.transaction.require_alive(statement)
             if (route := statement.route) is READ:
@@ -123,6 +125,7 @@ class Engine:
         self._start(cursor)
         rows = rows if type(rows) in (list, tuple) else self._unlocked(iter(rows))
         statement, shown = statement_of(sql), shown_by(cursor)
+        self.executor.read_schema()
         inserted, shown.running, count = shown.inserted, True, -1
         try:
             changed = self._run_many(cursor, statement, rows)
@@ -229,9 +232,6 @@ class Engine:
             shown.rowcount = -1
             if shown.fetched is not None:
                 shown.drop_rows()
-        if self.executor.altered and not local.in_transaction:
-            self.executor.altered = False
-            local.refresh()
 
     def _attach(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
         if statement.verb == "ATTACH":

@@ -278,6 +278,17 @@ class Executor:
         if unbound:
             raise unbound
 
+    def read_schema(self, before: Statement | None = None) -> None:
+        """After our own change to it. A CREATE that compiles goes to the broker without that.
+
+        Each reading parses all of the schema, so making many tables would take quadratic time.
+        """
+        if not self.altered or self._local.in_transaction:
+            return
+        if not (before and before.verb == "CREATE" and self.written_by(before) == ONLY_MAIN):
+            self.altered = False
+            self._local.refresh()
+
     def require_compiles(self, statement: Statement) -> None:
         """The broker's SQLite may take what the program's own refuses."""
         if error := self._local.compile_error(statement):
@@ -350,6 +361,7 @@ class Executor:
             forwarder.rollback()
             self._local.run("ROLLBACK")
         if outcome.need == wire.NEED_TO_COMPILE:
+            self.read_schema()
             own = self._local.compile_error(statement)
             if own and (str(own) == reason or not self._transaction.is_movable()):
                 if first:

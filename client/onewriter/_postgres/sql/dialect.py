@@ -160,6 +160,10 @@ class Dialect(bodies.Dialect):
         return (token.text for token in lexing.tokenize(sql))
 
     @staticmethod
+    def first_token(sql: str) -> str:
+        return next(Dialect.tokens(sql), "")
+
+    @staticmethod
     def only_reads(sql: str) -> bool:
         return parse(sql).only_reads
 

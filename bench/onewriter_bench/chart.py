@@ -10,7 +10,7 @@ from onewriter_bench.workloads import WORKLOADS
 from onewriter_broker.printable import printable
 
 _FORMATS = (".svg", ".png", ".pdf")
-_COLOURS = {"onewriter": "#0072b2", "postgresql": "#e69f00"}
+_COLOURS = {"onewriter": "#0072b2", "postgresql": "#e69f00", "bare loop": "#999999"}
 
 
 def require_drawable(path: Path, plan: Plan) -> None:
@@ -56,7 +56,7 @@ def draw_chart(results: Results, path: Path) -> None:
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=1)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     delay = f" plus {plan.sync_delay_ms:g} ms" if plan.sync_delay_ms else ""
     axes.set_title(f"{plan.clients} clients, a sync of {results.machine.sync_ms:.2f} ms{delay}")
     try:

@@ -84,6 +84,11 @@ def _known_workloads(
     help="Add a private PostgreSQL server, through plain psycopg, to the inserts and the claims.",
 )
 @click.option(
+    "--bare-loop",
+    is_flag=True,
+    help="Add a broker that checks nothing, as a bound on the design. Needs Linux.",
+)
+@click.option(
     "--size",
     metavar="MB",
     type=click.IntRange(1, 1_000_000),
@@ -105,6 +110,7 @@ def bench(
     sync_delay: float,
     directory: Path | None,
     postgres: bool,
+    bare_loop: bool,
     size: int,
     chart: Path | None,
     as_json: bool,
@@ -135,7 +141,7 @@ def bench(
             "a sync costs nothing; use --dir to measure a disk",
             err=True,
         )
-    plan = Plan(workloads, clients, seconds, repeats, sync_delay, postgres, size)
+    plan = Plan(workloads, clients, seconds, repeats, sync_delay, postgres, size, bare_loop)
     try:
         if chart:
             require_drawable(chart, plan)

@@ -12,3 +12,4 @@ class Plan:
     sync_delay_ms: float
     postgres: bool = False
     size_mb: int = 20
+    bare_loop: bool = False

@@ -1,5 +1,6 @@
 """Runs everything that a plan names, and collects the results."""
 
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +35,8 @@ class Results:
 def run_suite(plan: Plan, parent: Path) -> Results:
     if plan.postgres and (obstacle := postgres_server.obstacle()):
         raise BenchError(f"--postgres: {obstacle}")
+    if plan.bare_loop and sys.platform != "linux":
+        raise BenchError("--bare-loop needs Linux")
     workloads = [each.fitted(plan) for each in WORKLOADS if each.name in plan.workloads]
     reads = "reads" in plan.workloads
     watch = "watch" in plan.workloads

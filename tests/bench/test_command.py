@@ -73,6 +73,16 @@ def test_postgresql_contends_and_gets_the_sync_delay_too(open_directory):
     assert [row["figures"]["waits"]["p50_ms"] >= 2 for row in theirs] == [True] * 3
 
 
+@linux_only
+@needs_compiler
+def test_the_bare_loop_stores_what_it_acknowledges_and_waits_for_its_syncs(tmp_path):
+    flags = "-w", "insert,pipelined,claim-batch,claim-interactive", "--sync-delay", "2"
+    done = run(None, tmp_path, *flags, "--bare-loop", "--json")
+    assert done.returncode == 0, done.stderr
+    its = [row for row in json.loads(done.stdout)["writes"] if row["contender"] == "bare loop"]
+    assert [row["figures"]["waits"]["p50_ms"] >= 2 for row in its] == [True] * 4
+
+
 @pytest.mark.parametrize(
     ("contender", "complaint"),
     [

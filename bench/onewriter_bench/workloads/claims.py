@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders import SQL_CONTENDERS
+from onewriter_bench.contenders.bare_loop import BareLoop
 from onewriter_bench.contenders.interface import SqlSession
 from onewriter_bench.contenders.postgres import Postgres, PostgresSession
 from onewriter_bench.meter import Ack
@@ -35,6 +36,7 @@ class BatchClaims(Workload[SqlSession]):
     name = "claim-batch"
     contenders = SQL_CONTENDERS
     servers: Sequence[Postgres] = (Postgres(),)
+    bounds: Sequence[BareLoop] = (BareLoop(),)
 
     def prepare(self, session: SqlSession) -> None:
         schema = [

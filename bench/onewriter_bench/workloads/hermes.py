@@ -6,11 +6,13 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onewriter.sqlite3
 from onewriter_bench.audit import require_same
+from onewriter_bench.contenders import bare_loop
 from onewriter_bench.contenders.brokered import serving
 from onewriter_bench.contenders.interface import Contender, Probe
 from onewriter_bench.meter import Ack
@@ -27,6 +29,14 @@ def _kanban(home: Path) -> Any:
     return importlib.import_module("hermes_cli.kanban_db")
 
 
+@contextmanager
+def _kept_open(board: Path) -> Iterator[Probe]:
+    """Plain Hermes loses commits unless some other process keeps the file open."""
+    with closing(sqlite3.connect(board)) as connection:
+        connection.execute("SELECT count(*) FROM tasks").fetchall()
+        yield lambda: None
+
+
 class _Plain(Contender[Path]):
     name = "direct"
     errors = (sqlite3.OperationalError,)
@@ -34,12 +44,8 @@ class _Plain(Contender[Path]):
     def inspect(self, directory: Path) -> AbstractContextManager[Path]:
         return nullcontext(directory)
 
-    @contextmanager
-    def serve(self, directory: Path) -> Iterator[Probe]:
-        """Plain Hermes loses commits unless some other process keeps the file open."""
-        with closing(sqlite3.connect(directory / _BOARD)) as keeper:
-            keeper.execute("SELECT count(*) FROM tasks").fetchall()
-            yield lambda: None
+    def serve(self, directory: Path) -> AbstractContextManager[Probe]:
+        return _kept_open(directory / _BOARD)
 
     def connect(self, directory: Path) -> AbstractContextManager[Path]:
         kanban = _kanban(directory)
@@ -68,9 +74,22 @@ class _Brokered(Contender[Path]):
         return nullcontext(directory)
 
 
+class _Bare(_Plain):
+    name = bare_loop.BareLoop.name
+
+    def serve(self, directory: Path) -> AbstractContextManager[Probe]:
+        return bare_loop.serving(directory / _BOARD)
+
+    def connect(self, directory: Path) -> AbstractContextManager[Path]:
+        bare_loop.BareConnection.session = bare_loop.BareSession(directory)
+        vars(sqlite3)["connect"] = partial(sqlite3.connect, factory=bare_loop.BareConnection)
+        return super().connect(directory)
+
+
 class Hermes(Workload[Path]):
     name = "hermes"
     contenders = (_Plain(), _Brokered())
+    bounds = (_Bare(),)
 
     def prepare(self, session: Path) -> None:
         _kanban(session).connect(session / _BOARD).close()

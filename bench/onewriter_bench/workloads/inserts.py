@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onewriter_bench.audit import require_same
 from onewriter_bench.contenders import SQL_CONTENDERS
+from onewriter_bench.contenders.bare_loop import BareLoop
 from onewriter_bench.contenders.interface import SqlSession
 from onewriter_bench.contenders.postgres import Postgres
 from onewriter_bench.meter import Ack, Pending
@@ -19,6 +20,7 @@ class Inserts(Workload[SqlSession]):
     name = "insert"
     contenders = SQL_CONTENDERS
     servers: Sequence[Postgres] = (Postgres(),)
+    bounds: Sequence[BareLoop] = (BareLoop(),)
 
     def prepare(self, session: SqlSession) -> None:
         session.execute(

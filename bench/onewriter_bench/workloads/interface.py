@@ -23,9 +23,12 @@ class Workload(ABC, Generic[Session]):
     contenders: Sequence[Contender[Session]]
     # Those that --postgres adds.
     servers: Sequence[Contender[Session]] = ()
+    # Those that --bare-loop adds.
+    bounds: Sequence[Contender[Session]] = ()
 
     def field(self, plan: Plan) -> Sequence[Contender[Session]]:
-        return (*self.contenders, *(self.servers if plan.postgres else ()))
+        servers = self.servers if plan.postgres else ()
+        return (*self.contenders, *servers, *(self.bounds if plan.bare_loop else ()))
 
     def fitted(self, plan: Plan) -> "Workload[Session]":
         """The workload as this plan's flags have it."""

@@ -15,6 +15,7 @@ class ForwardedClaims(InteractiveClaims):
     name = "forwarding"
     contenders = (Direct(), DropIn("needed"))
     servers = ()
+    bounds = ()
 
 
 class BorrowedClaims(ForwardedClaims):

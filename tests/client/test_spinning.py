@@ -1,12 +1,16 @@
-"""The spinner's account, on a clock of the test's own."""
+"""The spinner's account, on a clock of the test's own, and who is told to spin."""
 
 from itertools import cycle, islice
 
 import pytest
 
+from onewriter._protocol import wire
+from onewriter._protocol.request import Request
 from onewriter._system.spinning import LONGEST_SPIN, Spinner
+from tests.faults.world import Weather, new_world
 
 STEP = LONGEST_SPIN / 10
+COUNT = wire.pack([("UPDATE counter SET n = n + 1", [()], None)])
 
 
 class Peer:
@@ -48,3 +52,25 @@ def test_it_wastes_little_where_most_are_not_and_resumes_when_they_are(delays):
 def test_it_never_spins_on_one_core():
     peer = Peer(cores=1)
     assert peer.share_caught([1]) == peer.spent == 0
+
+
+def test_only_a_lone_client_that_asked_is_told_to_spin(tmp_path):
+    def hints(*, asking=True, commit_seconds=0.0):
+        weather, seen = Weather(commit_seconds=commit_seconds), set()
+        with new_world(tmp_path, 0, weather, clients=1) as world:
+            send = world.broker.send
+
+            def note(peer, message):
+                if message[0] == wire.REPLIES:
+                    seen.add(message[3:])
+                return send(peer, message)
+
+            world.broker.send = note
+            for client in world.clients:
+                client._session._identity.update({"hints": True} if asking else {})
+                client.program = ([Request(wire.WRITE, body=COUNT)] for _ in range(20))
+            world.run()
+        return seen
+
+    assert hints() == {(), (True,)}
+    assert hints(asking=False) == hints(commit_seconds=0.01) == {()}

@@ -3,6 +3,7 @@ import enum
 import gc
 import pickle
 import sqlite3
+from contextlib import suppress
 
 import pytest
 
@@ -32,6 +33,19 @@ def test_columns_follow_a_schema_change(db):
     assert db.execute("SELECT * FROM t").columns == ("id", "v")
     db.execute("ALTER TABLE t ADD COLUMN extra")
     assert db.execute("SELECT * FROM t").columns == ("id", "v", "extra")
+
+
+def test_columns_of_rows_follow_a_schema_change_in_the_same_request(db):
+    read, rename = "SELECT * FROM t", "ALTER TABLE t RENAME v TO w"
+    db.execute(INSERT, ("a",))
+    assert db.execute(read).columns == ("id", "v")
+    before, _, after = db.batch([read, rename, read])
+    assert (before.columns, after.columns) == (("id", "v"), ("id", "w"))
+    with suppress(ZeroDivisionError), db.transaction() as tx:
+        tx.execute("ALTER TABLE t RENAME w TO x")
+        assert tx.execute(read).columns == ("id", "x")
+        raise ZeroDivisionError
+    assert db.execute(read).columns == ("id", "w")
 
 
 class Colour(str, enum.Enum):

@@ -360,6 +360,28 @@ def built_in_functions_after_the_clock_and_at_their_edges():
     _show(a.execute, "PRAGMA table_info(c)")
 
 
+def one_create_after_another_meets_the_schema_as_it_is():
+    a, b = _connect(isolation_level=None), _connect(isolation_level=None)
+    for db, sql in [
+        (a, "CREATE TABLE u(v)"),
+        (a, "CREATE TABLE u(v)"),
+        (a, "CREATE INDEX i ON u(v)"),
+        (a, "CREATE INDEX i ON u(v)"),
+        (a, "DROP TABLE u"),
+        (a, "CREATE INDEX j ON u(v)"),
+        (a, "CREATE TABLE IF NOT EXISTS u(w)"),
+        (a, "CREATE INDEX i ON u(w)"),
+        (b, "DROP INDEX i"),
+        (a, "CREATE VIEW x AS SELECT w FROM u"),
+        (a, "CREATE INDEX i ON u(w)"),
+        (a, "ALTER TABLE u RENAME w TO y"),
+        (a, "CREATE INDEX k ON u(w)"),
+        (a, "CREATE TABLE c AS SELECT * FROM x"),
+        (a, "SELECT name, sql FROM sqlite_master ORDER BY 1"),
+    ]:
+        _show(db.execute, sql)
+
+
 def a_signals_handler_commits_between_statements():
     a, commits = _connect(), []
 

@@ -11,6 +11,8 @@ import pytest
 
 import onewriter
 from onewriter import sqlite3
+from onewriter.sqlite3._local import signals
+from onewriter.sqlite3._local.sqlite import Local
 from tests.broker import live_files
 from tests.support import FOREVER, WINDOWS, column, eventually, file_status, kill_broker, status
 
@@ -286,3 +288,34 @@ def test_the_file_is_longer_than_any_checkpoint_makes_it(connect, path):
         connection.execute(INSERT, (bytes(100_000),))
         [(pages,)] = connection.execute("PRAGMA page_count")
         assert path.stat().st_size >= pages * 4096 + 2**20
+
+
+def test_many_creates_do_not_each_read_the_whole_schema(connect, monkeypatch):
+    connection, readings, refresh = connect(), [], Local.refresh
+    monkeypatch.setattr(Local, "refresh", lambda local: readings.append(refresh(local)))
+    for number in range(20):
+        connection.execute(f"CREATE TABLE t{number}(v)")
+    assert connection.execute("SELECT * FROM t19").fetchall() == []
+    assert len(readings) == 1
+
+
+@pytest.mark.parametrize("mode", ["needed", "never"])
+def test_a_second_create_of_one_name_gets_sqlites_own_error(connect, monkeypatch, mode):
+    monkeypatch.setenv("ONEWRITER_BORROW", mode)
+    (connection := connect()).execute("CREATE TABLE u(v)")
+    with pytest.raises(standard.OperationalError, match=r"^table u already exists$"):
+        connection.execute("CREATE TABLE u(v)")
+
+
+def test_a_held_signal_that_comes_again_as_it_is_delivered_runs_its_handler_once(monkeypatch):
+    ran = []
+    handler = signals._Handler(lambda number, frame: ran.append(number))
+
+    class Held(dict):
+        def __iter__(self):
+            yield from list(self.keys())
+            handler(14, None)
+
+    monkeypatch.setattr(signals, "held", Held({14: (handler, 0.0)}))
+    signals.deliver()
+    assert ran == [14]

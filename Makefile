@@ -10,9 +10,11 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.product
 	$(BIN)/python examples/task_board.py
 
-# Without Node's packages, the one test that needs them is skipped.
+# Without Node's packages, the one test that needs them is skipped. The tests start thousands of
+# processes, each of which would compile the source anew where PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.tools
 	-@if command -v npm >/dev/null; then $(MAKE) --silent node; fi
+	$(BIN)/python -m compileall -q client broker bench
 	$(BIN)/python -m pytest -q -rsf -n 3
 
 # The oldest Python with the oldest packages that pyproject.toml allows, then the newest of both.

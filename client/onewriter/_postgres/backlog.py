@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from onewriter._postgres.sessions.session import Limit
+from onewriter._postgres.sessions.session import Deadline
 from onewriter._postgres.sql.dialect import POSTGRES
 from onewriter._postgres.writes import Writes, can_share
 from onewriter._protocol.errors import OutcomeUnknown, describe, rebuild
@@ -16,7 +16,7 @@ from onewriter._remote.writer import Results
 
 _GROUP = 64
 
-Entry = tuple[Request, Limit, Callable[[], None]]
+Entry = tuple[Request, Deadline, Callable[[], None]]
 
 
 class Backlog:
@@ -26,7 +26,7 @@ class Backlog:
         self._entries: deque[Entry] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
-        self._courier: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
     @property
     def full(self) -> bool:
@@ -37,31 +37,31 @@ class Backlog:
         with self._changed:
             return self._entries[-1][0] if self._entries else None
 
-    def add(self, request: Request, limit: Limit, when_done: Callable[[], None]) -> None:
+    def add(self, request: Request, deadline: Deadline, when_done: Callable[[], None]) -> None:
         with self._changed:
-            if self._courier is None:
+            if self._thread is None:
                 # Not a daemon, so a program that exits first sees its writes through.
-                courier = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
-                courier.start()
-                self._courier = courier
-            self._entries.append((request, limit, when_done))
+                thread = threading.Thread(target=self._apply_all, name="onewriter", daemon=False)
+                thread.start()
+                self._thread = thread
+            self._entries.append((request, deadline, when_done))
             self._bytes += POSTGRES.size(request.body)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         with self._changed:
             self._changed.wait_for(condition)
 
-    def _deliver(self) -> None:
+    def _apply_all(self) -> None:
         while True:
             with self._changed:
                 waiting = list(itertools.islice(self._entries, _GROUP))
                 if not waiting:
-                    self._courier = None
+                    self._thread = None
                     return
             group = list(itertools.takewhile(lambda entry: can_share(entry[0]), waiting))
             if len(group) < 2 or not self._apply_together(group):
-                for request, limit, _ in group or waiting[:1]:
-                    self._apply(request, limit)
+                for request, deadline, _ in group or waiting[:1]:
+                    self._apply(request, deadline)
 
     def _apply_together(self, group: list[Entry]) -> bool:
         try:
@@ -76,9 +76,9 @@ class Backlog:
                 self._finish(each, None)
         return True
 
-    def _apply(self, request: Request, limit: Limit) -> None:
+    def _apply(self, request: Request, deadline: Deadline) -> None:
         try:
-            results = self._writes.run(request, limit)
+            results = self._writes.run(request, deadline)
         except sqlite3.Error as error:
             self._finish((), error)
         except Exception as error:  # nobody may be left waiting

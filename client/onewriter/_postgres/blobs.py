@@ -26,7 +26,7 @@ DEALLOCATE onewriter_blobs; RELEASE onewriter_blobs
 """
 
 
-def are_vetted(parsed: Parsed) -> bool:
+def need_checking(parsed: Parsed) -> bool:
     """In a write that PREPARE takes. A query can write through its WITH."""
     return parsed.verb in DML or (parsed.verb in QUERIES and not parsed.only_reads)
 
@@ -69,7 +69,7 @@ def _taken_for_text(
 ) -> list[int] | None:
     """Which of `places` are text when declared `instead`. None if the server refuses that."""
     declared = ", ".join(instead if n in places else kind for n, kind in enumerate(types))
-    worn, session.worn = session.worn, True  # if this is cut short, the statement stays prepared
+    dirty, session.dirty = session.dirty, True  # if this is cut short, the statement stays prepared
     texts = None
     try:
         cursor = session.send(_ASK.format(types=declared, sql=sql))
@@ -82,5 +82,5 @@ def _taken_for_text(
         while cursor.description is None and cursor.nextset():
             pass
         texts = [n for n, (is_text,) in enumerate(cursor.fetchall()) if is_text and n in places]
-    session.worn = worn or not session.limit.left
+    session.dirty = dirty or not session.deadline.left
     return texts

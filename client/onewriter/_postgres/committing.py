@@ -7,7 +7,7 @@ from time import sleep
 from onewriter._postgres.locks import COMMITTING, WATCHED
 from onewriter._postgres.sessions.errors import Lost, state_of
 from onewriter._postgres.sessions.pool import Pool
-from onewriter._postgres.sessions.session import Limit, Session
+from onewriter._postgres.sessions.session import Deadline, Session
 from onewriter._protocol import wire
 from onewriter._protocol.errors import OutcomeUnknown
 
@@ -40,7 +40,7 @@ SELECT pg_notify('{CHANNEL}', c.relname)
 """
 _STATUS = f"SELECT {_HISTORY}, pg_is_in_recovery()"
 # A server that hasn't noticed the loss would keep the transaction open, and its locks.
-_END_IT = """
+_TERMINATE = """
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
  WHERE pid = $1 AND backend_xid = xid($2::xid8) AND state LIKE 'idle in transaction%'
 """
@@ -48,9 +48,9 @@ SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 
 def commit(pool: Pool, session: Session, *, renames: bool = False) -> None:
     """`Lost` means that nothing was applied, as does any error but `OutcomeUnknown`."""
-    worn, session.worn = session.worn, True  # if this is cut short, it may keep WATCHED
+    dirty, session.dirty = session.dirty, True  # if this is cut short, it may keep WATCHED
     [(number, history, watched)] = session.run(_PREPARE)
-    session.worn = worn
+    session.dirty = dirty
     if number is None:  # it wrote nothing
         with suppress(Lost):
             session.run("COMMIT")
@@ -61,8 +61,8 @@ def commit(pool: Pool, session: Session, *, renames: bool = False) -> None:
     try:
         session.run("COMMIT")
     except Lost as lost:
-        limit = Limit(0 if session.limit.cancelled else max(session.limit.left, wire.GRACE))
-        applied = _resolve(pool, limit, number, history, pid)
+        seconds = 0 if session.deadline.cancelled else max(session.deadline.left, wire.GRACE)
+        applied = _resolve(pool, Deadline(seconds), number, history, pid)
         if applied is None:
             raise OutcomeUnknown(
                 f"the connection to {pool.server} was lost during COMMIT ({lost}); the write was"
@@ -75,7 +75,7 @@ def commit(pool: Pool, session: Session, *, renames: bool = False) -> None:
         session.cancellable = True
 
 
-def _resolve(pool: Pool, limit: Limit, number: str, history: str, pid: int) -> bool | None:
+def _resolve(pool: Pool, deadline: Deadline, number: str, history: str, pid: int) -> bool | None:
     """Whether the transaction committed, or None if that can't be learnt."""
 
     def ask(session: Session) -> tuple[bool, str | None]:
@@ -89,12 +89,12 @@ def _resolve(pool: Pool, limit: Limit, number: str, history: str, pid: int) -> b
                 raise
             status = "aborted"  # no transaction has had that number yet
         if status == "in progress" and present == history:
-            session.run(_END_IT, (pid, number))
+            session.run(_TERMINATE, (pid, number))
         return present == history, status
 
-    while limit.left and not pool.closed:
+    while deadline.left and not pool.closed:
         with suppress(sqlite3.Error):
-            same_history, status = pool.use(limit, ask)
+            same_history, status = pool.use(deadline, ask)
             if status == "aborted":
                 return False
             if status != "in progress":

@@ -7,7 +7,7 @@ from onewriter._api.statements import Parameters
 from onewriter._postgres.reads import Readers
 from onewriter._postgres.sessions.address import Address
 from onewriter._postgres.sessions.pool import Pool
-from onewriter._postgres.sessions.session import Limit
+from onewriter._postgres.sessions.session import Deadline
 from onewriter._postgres.sql.dialect import POSTGRES
 from onewriter._postgres.watch import Watch
 from onewriter._postgres.writer import PostgresWriter
@@ -20,7 +20,7 @@ def connect_to(dsn: str, timeout: float, foreign_keys: bool) -> "Connection":
             "PostgreSQL always enforces foreign keys; leave out foreign_keys=False"
         )
     pool = Pool(Address(dsn))
-    pool.give_back(pool.take(Limit(timeout)))  # so that a wrong DSN fails here
+    pool.give_back(pool.take(Deadline(timeout)))  # so that a wrong DSN fails here
     return Connection(pool, timeout)
 
 

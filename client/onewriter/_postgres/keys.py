@@ -33,7 +33,7 @@ RETURNING 1
 """
 
 
-def tidy(session: Session) -> None:
+def create_or_prune(session: Session) -> None:
     """Outside a transaction: make the table, or drop the keys that have expired."""
     [(exists,)] = session.run("SELECT to_regclass('_onewriter') IS NOT NULL")
     session.run(_PRUNE if exists else _CREATE)

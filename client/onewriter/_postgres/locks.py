@@ -9,7 +9,7 @@ import sqlite3
 from contextlib import suppress
 
 from onewriter._postgres.sessions.errors import Lost, state_of
-from onewriter._postgres.sessions.session import Limit, Session
+from onewriter._postgres.sessions.session import Deadline, Session
 from onewriter._postgres.sql.inserts import FIND_KEY
 from onewriter._protocol.errors import Busy
 
@@ -41,7 +41,7 @@ def begin(session: Session, *, alone: bool) -> None:
     if not session.prepared:
         session.run(f"PREPARE onewriter_key(text) AS {FIND_KEY}")
         session.prepared = True
-    worn, session.worn = session.worn, True  # if this is cut short, the session may keep the lock
+    dirty, session.dirty = session.dirty, True  # if this is cut short, it may keep the lock
     try:
         session.run(_ALONE if alone else _BESIDE_OTHERS)
     except sqlite3.Error as error:
@@ -49,12 +49,12 @@ def begin(session: Session, *, alone: bool) -> None:
             raise
         problem = f"database is locked: {_holder(session)}; nothing was applied to {session.server}"
         raise Busy(problem, session.server) from None
-    session.worn = worn or not session.limit.left
+    session.dirty = dirty or not session.deadline.left
 
 
 def _holder(session: Session) -> str:
-    if not session.limit.cancelled:
-        session.limit = Limit(1.0)
+    if not session.deadline.cancelled:
+        session.deadline = Deadline(1.0)
         with suppress(sqlite3.Error, Lost):
             for name, pid, seconds in session.run(f"ROLLBACK; {_HOLDERS}"):
                 return f"{name}, server process {pid}, has held the writer for {seconds:.1f} s"

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from onewriter._api import reads
 from onewriter._api.statements import Parameters, Result
 from onewriter._postgres.sessions.errors import Lost, state_of, unavailable
-from onewriter._postgres.sessions.pool import Pool, Seats
-from onewriter._postgres.sessions.session import Limit, Session
+from onewriter._postgres.sessions.pool import Pool, SessionSlots
+from onewriter._postgres.sessions.session import Deadline, Session
 from onewriter._postgres.sql import values
 from onewriter._postgres.sql.dialect import POSTGRES, QUERIES, parse
 from onewriter._postgres.steps import names_of, rendered
@@ -28,7 +28,7 @@ class Readers(reads.Readers):
     def __init__(self, pool: Pool, timeout: float) -> None:
         super().__init__(pool.server, timeout)
         self.pool, self.timeout = pool, timeout
-        self.seats = Seats(pool.server)
+        self.slots = SessionSlots(pool.server)
 
     def view(self) -> "View":
         return View(self)
@@ -41,23 +41,23 @@ class Readers(reads.Readers):
 class View(reads.View):
     def __init__(self, readers: Readers) -> None:
         super().__init__(readers)
-        self._pool, self._seats, self._timeout = readers.pool, readers.seats, readers.timeout
+        self._pool, self._slots, self._timeout = readers.pool, readers.slots, readers.timeout
         self._session: Session | None = None
-        self._limit = Limit(0)
+        self._deadline = Deadline(0)
         self._cursors = itertools.count()
-        self._turn = mutexes.RLock()
+        self._mutex = mutexes.RLock()
 
     def __enter__(self) -> "View":
         if self._session is not None:
             raise sqlite3.ProgrammingError("this view is open already")
-        self._session, _ = self._pool.hold(self._new_limit(), lambda each: each.run(_SNAPSHOT))
+        self._session, _ = self._pool.hold(self._new_deadline(), lambda each: each.run(_SNAPSHOT))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._turn:
+        with self._mutex:
             session, self._session = self._session, None
             if session is not None:
-                session.limit = self._new_limit()
+                session.deadline = self._new_deadline()
                 self._pool.roll_back(session)
 
     def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
@@ -69,15 +69,15 @@ class View(reads.View):
 
     def _once(self, sql: str, parameters: Parameters) -> list[sqlite3.Row]:
         text, row = _checked(sql, parameters)
-        limit = self._new_limit()
+        deadline = self._new_deadline()
         try:
-            self._seats.take(limit)
-            return self._pool.use(limit, lambda session: _read(session, text, row)).rows
+            self._slots.take(deadline)
+            return self._pool.use(deadline, lambda session: _read(session, text, row)).rows
         finally:
-            self._seats.leave(limit)
+            self._slots.leave(deadline)
 
     def _interrupt(self) -> None:
-        self._limit.cancel()
+        self._deadline.cancel()
 
     def _table(self, sql: str) -> tuple[list[str], Iterator[sqlite3.Row]]:
         return self._stream(sql, ())
@@ -107,24 +107,24 @@ class View(reads.View):
         return list(first.columns), rows(first)
 
     def _ask(self, work: Callable[[Session], _T]) -> _T:
-        with self._turn:
+        with self._mutex:
             session = self._session
             if session is None or session.inherited:
                 raise reads.not_open()
-            session.limit = self._new_limit()
+            session.deadline = self._new_deadline()
             try:
                 return work(session)
             except Lost as lost:
                 raise unavailable(session.server, f"the snapshot was lost ({lost})") from None
             except BaseException:
-                session.limit = self._new_limit()
+                session.deadline = self._new_deadline()
                 with suppress(Lost, sqlite3.Error):
                     session.run("ROLLBACK TO onewriter")
                 raise
 
-    def _new_limit(self) -> Limit:
-        self._limit = Limit(self._timeout)
-        return self._limit
+    def _new_deadline(self) -> Deadline:
+        self._deadline = Deadline(self._timeout)
+        return self._deadline
 
 
 def _checked(sql: str, parameters: Parameters) -> tuple[str, list[Any]]:
@@ -134,7 +134,7 @@ def _checked(sql: str, parameters: Parameters) -> tuple[str, list[Any]]:
 
 
 def _read(session: Session, text: str, row: list[Any]) -> Result:
-    session.worn |= "set_config" in text.lower()
+    session.dirty |= "set_config" in text.lower()
     try:
         cursor = session.send(text, row)
     except sqlite3.Error as error:

@@ -44,7 +44,7 @@ class Steps:
         self.renames = False  # a table may have gone by a name that can no longer be learnt
         self._session = session
         self._keys: dict[str, RowKey | None] = {}
-        self._take_blobs: set[tuple[str, tuple[str, ...]]] = set()
+        self._blobs_checked: set[tuple[str, tuple[str, ...]]] = set()
 
     def run(self, steps: Sequence[wire.Step], script: bool = False) -> tuple[Outcome, ...]:
         """A script gives its tables, and then one outcome with the sum of its changes."""
@@ -67,7 +67,7 @@ class Steps:
     def forget(self) -> None:
         """The schema may have changed."""
         self._keys.clear()
-        self._take_blobs.clear()
+        self._blobs_checked.clear()
 
     def _run(self, parsed: Parsed, rows: Sequence[tuple[Any, ...]]) -> Outcome:
         session, insert, update = self._session, parsed.insert, parsed.update
@@ -77,8 +77,8 @@ class Steps:
         if parsed.verb not in DML and not parsed.only_reads:
             self.forget()
             self.renames |= parsed.verb in ("ALTER", "DROP", "DO", "CALL")
-        session.worn |= parsed.lingers
-        if parsed.slots and blobs.are_vetted(parsed) and (types := blobs.types_of(rows)):
+        session.dirty |= parsed.leaves_state
+        if parsed.slots and blobs.need_checking(parsed) and (types := blobs.types_of(rows)):
             self._require_no_hex(rendered(parsed), types)
         if insert and rows and (key := self._key_of(insert.table)):
             return self._insert(rendered(parsed, key), insert, key, rows)
@@ -90,9 +90,9 @@ class Steps:
         return count, None, columns, found
 
     def _require_no_hex(self, sql: str, types: tuple[str, ...]) -> None:
-        if (sql, types) not in self._take_blobs:
+        if (sql, types) not in self._blobs_checked:
             blobs.require_kept(self._session, sql, types)
-            self._take_blobs.add((sql, types))
+            self._blobs_checked.add((sql, types))
 
     def _insert(
         self, sql: str, insert: Insert, key: RowKey, rows: Sequence[tuple[Any, ...]]
@@ -132,7 +132,7 @@ class Steps:
 
     def _send(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> "psycopg.Cursor[Any]":
         session = self._session
-        if not session.limit.left:
+        if not session.deadline.left:
             problem = f"interrupted: a request to {session.server} ran past its timeout"
             raise LimitExceeded(f"{problem}; nothing was applied", session.server)
         if len(rows) == 1:

@@ -11,7 +11,7 @@ from onewriter._postgres.committing import CHANNEL
 from onewriter._postgres.locks import COMMITTING, WATCHED
 from onewriter._postgres.reads import Readers
 from onewriter._postgres.sessions.errors import Lost
-from onewriter._postgres.sessions.session import Limit, Session
+from onewriter._postgres.sessions.session import Deadline, Session
 from onewriter._protocol.errors import Unavailable
 
 _LISTEN = f"""
@@ -46,7 +46,7 @@ class Watch(watch.Watch):
         return None
 
     def _subscribe(self) -> Session:
-        session = Session.open(self._readers.pool.address, Limit(self._patience))
+        session = Session.open(self._readers.pool.address, Deadline(self._patience))
         try:
             session.run(_LISTEN)
         except BaseException:

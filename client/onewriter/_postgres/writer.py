@@ -10,10 +10,10 @@ from contextlib import suppress
 from time import sleep
 
 from onewriter._postgres.backlog import Backlog
-from onewriter._postgres.holding import Holding
 from onewriter._postgres.sessions.errors import rolled_back
-from onewriter._postgres.sessions.pool import Pool, Seats
-from onewriter._postgres.sessions.session import Limit
+from onewriter._postgres.sessions.pool import Pool, SessionSlots
+from onewriter._postgres.sessions.session import Deadline
+from onewriter._postgres.transaction import OpenTransaction
 from onewriter._postgres.writes import Writes
 from onewriter._protocol import wire
 from onewriter._protocol.errors import OutcomeUnknown, warn_unread
@@ -28,12 +28,12 @@ class PostgresWriter(Writer):
         self._pool, self._timeout = pool, timeout
         self._process = os.getpid()
         self._numbers = itertools.count(1)
-        self._seats = Seats(pool.server)
+        self._slots = SessionSlots(pool.server)
         self._writes = Writes(pool)
         self._backlog = Backlog(self._writes)
-        self._running: dict[int, Limit] = {}
-        self._holdings: dict[int, tuple[Holding, Limit]] = {}  # and the limit that has its seat
-        self._abandoned: set[int] = set()  # holdings that a running call must end
+        self._running: dict[int, Deadline] = {}
+        self._transactions: dict[int, tuple[OpenTransaction, Deadline]] = {}  # and its slot
+        self._abandoned: set[int] = set()  # transactions that a running call must end
         _writers.add(self)
 
     @property
@@ -48,7 +48,7 @@ class PostgresWriter(Writer):
         self._require_usable()
         self._backlog.wait_until(lambda: not self._backlog.full)
         request.number = next(self._numbers)
-        self._backlog.add(request, Limit(self._timeout), lambda: None)
+        self._backlog.add(request, Deadline(self._timeout), lambda: None)
 
     def wait(self, request: Request) -> None:
         if self._process != os.getpid() and not request.done:
@@ -59,9 +59,9 @@ class PostgresWriter(Writer):
 
     def abandon(self, *numbers: int) -> None:
         for number in numbers if self._process == os.getpid() else ():
-            if limit := self._running.get(number):
-                limit.cancel()
-            if number in self._holdings:
+            if deadline := self._running.get(number):
+                deadline.cancel()
+            if number in self._transactions:
                 self._abandoned.add(number)
                 self._end_if_abandoned(number)
 
@@ -76,7 +76,7 @@ class PostgresWriter(Writer):
             self._backlog.wait_until(lambda: last.done)
 
     def close(self) -> sqlite3.Error | None:
-        self.abandon(*self._holdings)
+        self.abandon(*self._transactions)
         return self._take_unread()
 
     def warn_of_unread(self) -> None:
@@ -89,56 +89,56 @@ class PostgresWriter(Writer):
 
     def complete(self, request: Request) -> None:
         try:
-            self._carry_out(request, self._accept(request))
+            self._execute(request, self._accept(request))
         except BaseException:
             self.abandon(request.number, request.transaction)
             raise
 
-    def _accept(self, request: Request) -> Limit:
+    def _accept(self, request: Request) -> Deadline:
         """From here on it can be abandoned."""
         self._require_usable()
         request.number = next(self._numbers)
-        limit = self._running[request.number] = Limit(self._timeout)
-        return limit
+        deadline = self._running[request.number] = Deadline(self._timeout)
+        return deadline
 
-    def _carry_out(self, request: Request, limit: Limit) -> None:
+    def _execute(self, request: Request, deadline: Deadline) -> None:
         try:
-            request.results = (
-                self._within(request, limit) if request.transaction else self._new(request, limit)
-            )
+            run = self._run_in_transaction if request.transaction else self._run_new
+            request.results = run(request, deadline)
         except sqlite3.Error as error:
             request.error = error
         finally:
             del self._running[request.number]
-            if limit.cancelled:
+            if deadline.cancelled:
                 self.abandon(request.number)  # it may have begun a transaction meanwhile
         request.done = True
 
-    def _new(self, request: Request, limit: Limit) -> Results:
+    def _run_new(self, request: Request, deadline: Deadline) -> Results:
         self._await_backlog()
         try:
-            self._seats.take(limit)
+            self._slots.take(deadline)
             if request.op == wire.WRITE:
-                return self._writes.run(request, limit)
+                return self._writes.run(request, deadline)
             session, known = self._pool.hold(
-                limit, lambda session: self._writes.begin(session, request.options, alone=True)
+                deadline, lambda session: self._writes.begin(session, request.options, alone=True)
             )
             if known is not None:
                 self._pool.give_back(session)
                 return known
-            self._holdings[request.number] = Holding(self._pool, session, request), limit
+            transaction = OpenTransaction(self._pool, session, request)
+            self._transactions[request.number] = transaction, deadline
             return ()
         finally:
-            if request.number not in self._holdings:
-                self._seats.leave(limit)
+            if request.number not in self._transactions:
+                self._slots.leave(deadline)
 
-    def _within(self, request: Request, limit: Limit) -> Results:
+    def _run_in_transaction(self, request: Request, deadline: Deadline) -> Results:
         number = request.transaction
         try:
-            if held := self._holdings.get(number):
-                with held[0].turn:
+            if held := self._transactions.get(number):
+                with held[0].mutex:
                     if not held[0].ended and number not in self._abandoned:
-                        return held[0].run(request, limit)
+                        return held[0].run(request, deadline)
         except sqlite3.Error:
             raise
         except BaseException:
@@ -153,15 +153,16 @@ class PostgresWriter(Writer):
     def _end_if_abandoned(self, number: int) -> None:
         """And let go of one that has ended. If a call is running in it, that call does this."""
         with suppress(KeyError):
-            holding, seat = self._holdings[number]
-            if (holding.ended or number in self._abandoned) and holding.turn.acquire(False):
+            transaction, slot = self._transactions[number]
+            is_over = transaction.ended or number in self._abandoned
+            if is_over and transaction.mutex.acquire(False):
                 try:
-                    holding.end(at_once=True)
-                    self._seats.leave(seat)
+                    transaction.end(at_once=True)
+                    self._slots.leave(slot)
                     self._abandoned.discard(number)
-                    del self._holdings[number]
+                    del self._transactions[number]
                 finally:
-                    holding.turn.release()
+                    transaction.mutex.release()
 
     def _require_usable(self) -> None:
         if self._process != os.getpid():
@@ -172,6 +173,6 @@ class PostgresWriter(Writer):
 
 @atexit.register
 def _at_exit() -> None:
-    """Report failed writes while warnings still work. The couriers have ended by now."""
+    """Report failed writes while warnings still work. The backlogs' threads have ended by now."""
     for writer in list(_writers):
         writer.warn_of_unread()

@@ -9,7 +9,7 @@ from onewriter._postgres import keys, locks
 from onewriter._postgres.committing import commit
 from onewriter._postgres.sessions.errors import PRIMARY_KEY, Lost, state_of
 from onewriter._postgres.sessions.pool import Pool
-from onewriter._postgres.sessions.session import Limit, Session
+from onewriter._postgres.sessions.session import Deadline, Session
 from onewriter._postgres.sql.dialect import DML, SESSION_STATE, parse
 from onewriter._postgres.steps import Steps
 from onewriter._protocol import wire
@@ -19,7 +19,7 @@ from onewriter._remote.writer import Results
 
 _T = TypeVar("_T")
 
-_TIDY_EVERY = 600.0
+_PRUNE_EVERY = 600.0
 _CONFLICTS = ("40001", "40P01")
 _DUPLICATES = ("23505", "23P01")  # a conflict can look like one, if a read chose the value
 _NO_TABLE, _NOT_IN_TRANSACTION = "42P01", "25001"
@@ -28,13 +28,13 @@ _NO_TABLE, _NOT_IN_TRANSACTION = "42P01", "25001"
 class Writes:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._tidy_at = 0.0
+        self._prune_at = 0.0
 
-    def run(self, request: Request, limit: Limit) -> Results:
+    def run(self, request: Request, deadline: Deadline) -> Results:
         steps: Sequence[wire.Step] = request.body
         key = request.options.get("key") if request.options else None
         lone = parse(steps[0][0]) if len(steps) == 1 and key is None else None
-        if lone and lone.lingers and lone.verb in SESSION_STATE:
+        if lone and lone.leaves_state and lone.verb in SESSION_STATE:
             raise sqlite3.NotSupportedError(
                 f"{lone.verb} would last for this request only; put it in a script or a"
                 " transaction, or a setting in the DSN's `options`"
@@ -51,13 +51,13 @@ class Writes:
             return results
 
         try:
-            return self._until_serial(limit, attempt, any(parse(s[0]).selects for s in steps))
+            return self._until_serial(deadline, attempt, any(parse(s[0]).selects for s in steps))
         except sqlite3.Error as error:
             if not (lone and state_of(error) == _NOT_IN_TRANSACTION):
                 raise
-        return self._pool.use(limit, lambda session: _unwrapped(session, steps))
+        return self._pool.use(deadline, lambda session: _without_transaction(session, steps))
 
-    def run_together(self, requests: Sequence[Request], limit: Limit) -> list[Results]:
+    def run_together(self, requests: Sequence[Request], deadline: Deadline) -> list[Results]:
         """Calls that `can_share`, in one commit. If one fails, none is applied."""
 
         def attempt(session: Session, alone: bool) -> list[Results]:
@@ -68,7 +68,7 @@ class Writes:
             commit(self._pool, session)
             return results
 
-        return self._until_serial(limit, attempt, False)
+        return self._until_serial(deadline, attempt, False)
 
     def begin(
         self, session: Session, options: dict[str, Any] | None, *, alone: bool
@@ -77,26 +77,26 @@ class Writes:
         if not options or "key" not in options:
             locks.begin(session, alone=alone)
             return None
-        if tidied := monotonic() >= self._tidy_at:
-            keys.tidy(session)
-            self._tidy_at = monotonic() + _TIDY_EVERY
+        if pruned := monotonic() >= self._prune_at:
+            keys.create_or_prune(session)
+            self._prune_at = monotonic() + _PRUNE_EVERY
         locks.begin(session, alone=alone)
         try:
             if (known := keys.claim(session, options)) is not None:
                 session.run("ROLLBACK")
             return known
         except sqlite3.Error as error:
-            if tidied or state_of(error) != _NO_TABLE:
+            if pruned or state_of(error) != _NO_TABLE:
                 raise
         session.run("ROLLBACK")
-        self._tidy_at = 0.0
+        self._prune_at = 0.0
         return self.begin(session, options, alone=alone)
 
     def _until_serial(
-        self, limit: Limit, attempt: Callable[[Session, bool], _T], reads: bool
+        self, deadline: Deadline, attempt: Callable[[Session, bool], _T], reads: bool
     ) -> _T:
         try:
-            return self._pool.use(limit, lambda session: attempt(session, False))
+            return self._pool.use(deadline, lambda session: attempt(session, False))
         except sqlite3.Error as error:
             # Another writer may have given a row the very key that this one drew.
             drawn = getattr(error, "sqlite_errorcode", None) == PRIMARY_KEY[0]
@@ -104,20 +104,20 @@ class Writes:
                 raise
         while True:  # alone, it can conflict only with another program's transaction
             try:
-                return self._pool.use(limit, lambda session: attempt(session, True))
+                return self._pool.use(deadline, lambda session: attempt(session, True))
             except sqlite3.Error as error:
-                if state_of(error) not in _CONFLICTS or not limit.left:
+                if state_of(error) not in _CONFLICTS or not deadline.left:
                     raise
 
 
 def can_share(request: Request) -> bool:
     parsed = parse(request.body[0][0])
-    return not request.options and parsed.verb in DML and not parsed.lingers
+    return not request.options and parsed.verb in DML and not parsed.leaves_state
 
 
-def _unwrapped(session: Session, steps: Sequence[wire.Step]) -> Results:
+def _without_transaction(session: Session, steps: Sequence[wire.Step]) -> Results:
     """VACUUM and CREATE INDEX CONCURRENTLY, for two, can't run in a transaction."""
-    session.worn = True
+    session.dirty = True
     session.run("SET default_transaction_read_only = off")
     try:
         return Steps(session).run(steps)

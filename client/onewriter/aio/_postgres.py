@@ -8,7 +8,7 @@ from contextlib import suppress
 from onewriter._api import connection as blocking
 from onewriter._postgres.connection import Connection
 from onewriter._postgres.sessions.pool import AT_ONCE, Pool
-from onewriter._postgres.sessions.session import Limit
+from onewriter._postgres.sessions.session import Deadline
 from onewriter._postgres.writer import PostgresWriter
 from onewriter._protocol.request import Request
 from onewriter.aio._writer import LoopWriter
@@ -40,12 +40,12 @@ class _LoopWriter(PostgresWriter, LoopWriter):
             while self._backlog.full:
                 await asyncio.sleep(0.002)
             request.number = next(self._numbers)
-            self._backlog.add(request, Limit(self._timeout), when_done)
+            self._backlog.add(request, Deadline(self._timeout), when_done)
         return future
 
     async def finish(self, request: Request) -> None:
         threads = self._holder_threads if request.transaction else self._threads
-        running = threads.submit(self._carry_out, request, self._accept(request))
+        running = threads.submit(self._execute, request, self._accept(request))
         try:
             await asyncio.shield(asyncio.wrap_future(running))
         except asyncio.CancelledError:

@@ -24,13 +24,13 @@ class View:
 
     def __init__(self, readers: reads.Readers) -> None:
         self._view = readers.view()
-        self._turn = threading.Lock()
+        self._mutex = threading.Lock()
 
     async def __aenter__(self) -> "View":
         try:
             await self._on_thread(self._view.__enter__)
         except asyncio.CancelledError:
-            _threads.submit(self._in_turn, self._view.__exit__)
+            _threads.submit(self._with_mutex, self._view.__exit__)
             raise
         return self
 
@@ -52,7 +52,7 @@ class View:
         return await self._on_thread(lambda: self._view._once(sql, parameters))
 
     async def _on_thread(self, work: Callable[[], _T]) -> _T:
-        running = _threads.submit(self._in_turn, work)
+        running = _threads.submit(self._with_mutex, work)
         try:
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
@@ -62,8 +62,8 @@ class View:
                 await asyncio.sleep(0.002)
             raise
 
-    def _in_turn(self, work: Callable[[], _T]) -> _T:
-        with self._turn:
+    def _with_mutex(self, work: Callable[[], _T]) -> _T:
+        with self._mutex:
             return work()
 
 

@@ -10,7 +10,7 @@ from onewriter._postgres.committing import commit
 from onewriter._postgres.sessions.address import Address
 from onewriter._postgres.sessions.errors import Lost, unavailable
 from onewriter._postgres.sessions.pool import Pool
-from onewriter._postgres.sessions.session import Limit
+from onewriter._postgres.sessions.session import Deadline
 from onewriter_broker.disk.progress import Progress
 from onewriter_broker.tools.migrate.catalog import Table, entries_of
 from onewriter_broker.tools.migrate.findings import Choices, Report
@@ -21,7 +21,7 @@ BEGIN = """
 BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE; SET LOCAL TIME ZONE 'UTC';
 SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0
 """
-_PATIENCE = 120.0  # for connecting, and for learning how a COMMIT ended
+_TIMEOUT = 120.0  # for connecting, and for learning how a COMMIT ended
 _UNLIMITED = 1e9
 _FACTS = """
 SELECT current_schema(), current_setting('server_encoding'),
@@ -46,8 +46,8 @@ class Migration(ABC):
         self.committing = False  # from here on, an interruption leaves the outcome open
         self._pool = Pool(Address(dsn))
         self._progress = progress
-        self._session = self._pool.take(Limit(_PATIENCE))
-        self._session.limit = Limit(_UNLIMITED)
+        self._session = self._pool.take(Deadline(_TIMEOUT))
+        self._session.deadline = Deadline(_UNLIMITED)
         self._sent: list[tuple[Copied, Digest]] = []
         self.server = self._pool.server
         with self._reporting_loss():
@@ -67,7 +67,7 @@ class Migration(ABC):
     def apply(self, source: Source) -> None:
         with self._reporting_loss():
             self._apply(source)
-            self._session.limit, self.committing = Limit(_PATIENCE), True
+            self._session.deadline, self.committing = Deadline(_TIMEOUT), True
             commit(self._pool, self._session)
 
     def changes_since(self, source: Source) -> list[str]:

@@ -16,8 +16,8 @@ from onewriter import _system
 Connection = psycopg.Connection[Any]
 
 PROCESS = "SELECT pg_backend_pid()"
-_ROUNDS = 10  # a busy pooler may look like a faithful one for a round or two
-_PATIENCE = 0.5
+_ROUNDS = 10  # a busy pooler may look like one in session mode for a round or two
+_TIMEOUT = 0.5
 
 
 def is_shared(ours: Callable[[], int], process: int, other: Connection) -> bool:
@@ -44,7 +44,7 @@ def refusal(server: str) -> sqlite3.NotSupportedError:
 
 def _process_of(other: Connection) -> int | None:
     """None if the pooler has no session to spare. A waiting query can't be cancelled there."""
-    link, give_up = other.pgconn, monotonic() + _PATIENCE
+    link, give_up = other.pgconn, monotonic() + _TIMEOUT
     process = None
     try:
         link.send_query(PROCESS.encode())

@@ -41,7 +41,7 @@ SELECT set_config('synchronous_commit', 'on', false)
  WHERE current_setting('synchronous_commit') = 'off'
 """
 # Ends a dead client's statement. Servers before 14, and those on Windows, refuse it.
-_NOTICE_DEATH = "SET client_connection_check_interval = 1000"
+_CHECK_CLIENT = "SET client_connection_check_interval = 1000"
 
 # Its warnings about a lost connection would otherwise go to standard error, beside our error.
 logging.getLogger("psycopg").addHandler(logging.NullHandler())
@@ -49,42 +49,42 @@ logging.getLogger("psycopg").addHandler(logging.NullHandler())
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
-class Limit:
+class Deadline:
     """When a request's time is up. Another thread can end it early."""
 
-    __slots__ = ("cancelled", "deadline")
+    __slots__ = ("at", "cancelled")
 
     def __init__(self, timeout: float) -> None:
-        self.deadline = monotonic() + timeout
+        self.at = monotonic() + timeout
         self.cancelled = False
 
     @property
     def left(self) -> float:
-        return 0.0 if self.cancelled else max(0.0, self.deadline - monotonic())
+        return 0.0 if self.cancelled else max(0.0, self.at - monotonic())
 
     def cancel(self) -> None:
-        self.deadline, self.cancelled = min(self.deadline, monotonic()), True
+        self.at, self.cancelled = min(self.at, monotonic()), True
 
 
 class Session(psycopg.Connection[tuple[Any, ...]]):
-    """For one thread at a time. Past its `limit` a statement is cancelled, and then given up."""
+    """For one thread at a time. Past its `deadline` a statement is cancelled, and then given up."""
 
     server = ""
-    limit = Limit(0)
+    deadline = Deadline(0)
     cancellable = True
-    worn = False  # it has state that the next request mustn't see
+    dirty = False  # it has state that the next request mustn't see, so it is never reused
     inherited = False
     prepared = False
     process = 0  # the server's; a pooler tells libpq a number of its own
 
     @classmethod
-    def open(cls, address: Address, limit: Limit) -> "Session":
+    def open(cls, address: Address, deadline: Deadline) -> "Session":
         """Raises `Lost`, or `NotSupportedError` behind a pooler that shares sessions."""
-        session = cls._connected(address, limit)
+        session = cls._connected(address, deadline)
         try:
             session.process = session._ask_process()
             if session.process != session.info.backend_pid and not address.pooler_checked:
-                with closing(cls._connected(address, limit)) as other:
+                with closing(cls._connected(address, deadline)) as other:
                     if pooler.is_shared(session._ask_process, session.process, other):
                         raise pooler.refusal(session.server)
                 address.pooler_checked = True
@@ -93,13 +93,13 @@ class Session(psycopg.Connection[tuple[Any, ...]]):
             session.close()
             raise
         with suppress(psycopg.Error):
-            session.execute(_NOTICE_DEATH)
+            session.execute(_CHECK_CLIENT)
         return session
 
     @classmethod
-    def _connected(cls, address: Address, limit: Limit) -> "Session":
-        patience = str(min(math.ceil(limit.left) + 1, _LONGEST_CONNECT))
-        settings: dict[str, Any] = {"connect_timeout": patience, **address.settings()}
+    def _connected(cls, address: Address, deadline: Deadline) -> "Session":
+        timeout = str(min(math.ceil(deadline.left) + 1, _LONGEST_CONNECT))
+        settings: dict[str, Any] = {"connect_timeout": timeout, **address.settings()}
         session, problem = None, ""
         try:
             session = cls.connect(
@@ -113,7 +113,7 @@ class Session(psycopg.Connection[tuple[Any, ...]]):
             problem = " ".join(str(error).split())
         if session is None:
             raise Lost(problem)  # outside the handler: psycopg's error holds the password
-        session.server, session.limit = str(address), limit
+        session.server, session.deadline = str(address), deadline
         _sessions.add(session)
         return session
 
@@ -164,12 +164,12 @@ class Session(psycopg.Connection[tuple[Any, ...]]):
             wanted = next(steps)
             while True:
                 ready = yield wanted
-                now, deadline = monotonic(), self.limit.deadline
+                now, deadline = monotonic(), self.deadline.at
                 if not ready and now >= deadline + wire.GRACE:
                     self.close()
                     raise psycopg.OperationalError("the server does not answer")
                 if now >= max(deadline, cancel_at) and self.cancellable:
-                    self.worn, cancel_at = True, now + _CANCEL_EVERY
+                    self.dirty, cancel_at = True, now + _CANCEL_EVERY
                     with suppress(psycopg.Error):
                         self.cancel_safe(timeout=wire.GRACE)
                 wanted = steps.send(ready)
@@ -184,7 +184,7 @@ def _after_fork() -> None:
         for session in list(_sessions):
             if not session.closed:
                 os.dup2(nothing.fileno(), session.pgconn.socket, inheritable=False)
-            session.inherited = session.worn = True
+            session.inherited = session.dirty = True
     _sessions.clear()
 
 

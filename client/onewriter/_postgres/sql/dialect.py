@@ -46,7 +46,7 @@ class Parsed(NamedTuple):
     update: Update | None
     only_reads: bool
     selects: bool
-    lingers: bool  # it leaves something on the session
+    leaves_state: bool  # it leaves something on the session
 
 
 def parse(sql: str) -> Parsed:
@@ -83,14 +83,14 @@ def _parse(sql: str) -> Parsed:
     into = verb == "SELECT" and any(token.word == "INTO" and not token.depth for token in tokens)
     only_reads = not (verb in _CHANGING or hidden or into)
     local = said[1:2] in (["LOCAL"], ["CONSTRAINTS"])
-    lingers = (verb in SESSION_STATE and not local) or "SET_CONFIG" in said
+    leaves_state = (verb in SESSION_STATE and not local) or "SET_CONFIG" in said
     if verb == "CREATE" or into:
-        lingers = lingers or not {"TEMP", "TEMPORARY", "PG_TEMP"}.isdisjoint(said)
+        leaves_state = leaves_state or not {"TEMP", "TEMPORARY", "PG_TEMP"}.isdisjoint(said)
     if said[:2] in (["PREPARE", "TRANSACTION"], ["SET", "TRANSACTION"]):
         verb = "BEGIN"
     selects = "SELECT" in said
     return Parsed(
-        text, tuple(edits), tuple(slots), verb, insert, update, only_reads, selects, lingers
+        text, tuple(edits), tuple(slots), verb, insert, update, only_reads, selects, leaves_state
     )
 
 

@@ -7,7 +7,7 @@ from onewriter._postgres import keys
 from onewriter._postgres.committing import commit
 from onewriter._postgres.sessions.errors import Lost, rolled_back
 from onewriter._postgres.sessions.pool import Pool
-from onewriter._postgres.sessions.session import Limit, Session
+from onewriter._postgres.sessions.session import Deadline, Session
 from onewriter._postgres.steps import Steps
 from onewriter._protocol import wire
 from onewriter._protocol.request import Request
@@ -23,18 +23,18 @@ _CONTROL = {
 }
 
 
-class Holding:
+class OpenTransaction:
     def __init__(self, pool: Pool, session: Session, begin: Request) -> None:
-        self.turn = mutexes.Lock()  # threads may share a transaction
+        self.mutex = mutexes.Lock()  # threads may share a transaction
         self.ended = False
         self._pool, self._session = pool, session
         self._steps = Steps(session)
         self._key = begin.options.get("key") if begin.options else None
         self._marked = False
 
-    def run(self, request: Request, limit: Limit) -> Results:
-        """With `turn` held."""
-        self._session.limit = limit
+    def run(self, request: Request, deadline: Deadline) -> Results:
+        """With `mutex` held."""
+        self._session.deadline = deadline
         try:
             if request.op == wire.STATEMENTS:
                 return self._statements(request)
@@ -53,7 +53,7 @@ class Holding:
         """Roll back whatever is still open."""
         if not self.ended:
             self.ended = True
-            self._session.worn |= at_once
+            self._session.dirty |= at_once
             self._pool.roll_back(self._session)
 
     def _statements(self, request: Request) -> Results:
@@ -63,7 +63,7 @@ class Holding:
         try:
             return self._steps.run(request.body, bool(request.flags & wire.SCRIPT))
         except sqlite3.Error:
-            session.limit = Limit(wire.GRACE)
+            session.deadline = Deadline(wire.GRACE)
             with suppress(Lost):
                 self._control("ROLLBACK TO onewriter", release=False)
             raise

@@ -9,6 +9,7 @@ from datetime import timezone, tzinfo
 from onewriter._postgres.sql.lexing import folded
 
 NAMED_ROWS = 5
+SKIPPED = "you chose to --skip it"
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,13 @@ class Choices:
     def require_columns(self, columns: Iterable[str]) -> None:
         known = set(map(folded, columns))
         for flag, chosen in ("--as", self.types), ("--read", self.readings):
-            for name in chosen.keys() - known:
-                raise sqlite3.ProgrammingError(f"{flag}: there is no column {name}")
+            if unknown := chosen.keys() - known:
+                raise sqlite3.ProgrammingError(f"{flag}: there is no column {min(unknown)}")
+
+    def require_skippable(self, names: Iterable[str]) -> None:
+        """`names` are the folded names of all that the plan can leave out."""
+        if unknown := self.skipped.difference(names):
+            raise sqlite3.ProgrammingError(f"--skip: the plan has nothing named {min(unknown)}")
 
 
 class Level(enum.Enum):

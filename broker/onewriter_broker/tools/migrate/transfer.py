@@ -17,7 +17,7 @@ from onewriter_broker.tools.migrate.source import Advance
 
 # libpq buffers whatever the server hasn't taken yet, and only the end of a COPY waits for it.
 _SEGMENT_BYTES = 8 << 20
-_TELL_EVERY = 2000
+_PROGRESS_EVERY = 2000
 
 
 class Stream(NamedTuple):
@@ -55,9 +55,9 @@ def digest_of(rows: Iterable[Any], advance: Advance) -> Digest:
     digest = Digest()
     for row in rows:
         digest.add(row)
-        if not digest.rows % _TELL_EVERY:
-            advance(_TELL_EVERY)
-    advance(digest.rows % _TELL_EVERY)
+        if not digest.rows % _PROGRESS_EVERY:
+            advance(_PROGRESS_EVERY)
+    advance(digest.rows % _PROGRESS_EVERY)
     return digest
 
 

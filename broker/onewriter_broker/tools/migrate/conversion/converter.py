@@ -12,7 +12,7 @@ from onewriter_broker.tools.migrate.findings import NAMED_ROWS, Findings, Level,
 
 Convert = Callable[[Column, Any], Read]
 
-# By a type's name: its conversion, and the type in which its values travel without loss.
+# By a type's name: its conversion, and the type that COPY sends its values as, without loss.
 _KNOWN: dict[str, tuple[Convert, str]] = {
     "bool": (scalars.boolean, "boolean"),
     **dict.fromkeys(("int2", "int4", "int8"), (numbers.integer, INTEGER)),
@@ -35,13 +35,13 @@ _AS_IT_IS = {"int8": int, "float8": float, "bytea": bytes}
 
 
 class Converter:
-    """For one column. A type that isn't known here travels as text, for the server to read."""
+    """For one column. A type that isn't known here is sent as text, for the server to read."""
 
     def __init__(self, column: Column) -> None:
         self.column = column
         self.is_known = column.type.name in _KNOWN
         other = _array if column.type.element else _for_the_server
-        self._convert, self.travels_as = _KNOWN.get(column.type.name, (other, TEXT))
+        self._convert, self.copy_type = _KNOWN.get(column.type.name, (other, TEXT))
         is_any_text = column.type.name == "text" and not column.nul
         self.plain = str if is_any_text else _AS_IT_IS.get(column.type.name)
         self.notes: dict[str, RowSet] = {}

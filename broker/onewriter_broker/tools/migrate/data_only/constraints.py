@@ -34,7 +34,7 @@ EXCEPTION WHEN data_exception OR integrity_constraint_violation OR syntax_error 
 END
 """
 _CANNOT_BE_TRIED = "42"  # the class of a missing column, and of a missing right
-_THE_ROWS_FAULT = "22", "23", "P0"
+_DATA_ERRORS = "22", "23", "P0"
 
 
 class Constraints:
@@ -45,18 +45,15 @@ class Constraints:
         table = stage.load.table
         for column, target, converter in stage.load.pairs:
             subject = converter.column.subject
-            if (
-                target.not_null
-                and (
-                    nulls := self._source.find(table, f"WHERE {quoted(column.name)} IS NULL")
-                ).count
-            ):
-                self._findings.stops(subject, f"it is NOT NULL there, and NULL in {nulls}")
+            if target.not_null:
+                nulls = self._source.find(table, f"WHERE {quoted(column.name)} IS NULL")
+                if nulls.count:
+                    self._findings.stops(subject, f"it is NOT NULL there, and NULL in {nulls}")
             if (target.is_domain or not converter.is_known) and not converter.refusals:
-                accepts = self._acceptance(stage, target, converter.travels_as)
+                accepts = self._create_type_check(stage, target, converter.copy_type)
                 clauses = f"{stage.name} ours WHERE NOT {accepts}({target.name})"
                 lead, tail = f"{target.type.shown} can't hold ", ": PostgreSQL refuses the value"
-                stage.is_sound &= self._try(stage, subject, clauses, lead, tail)
+                stage.is_valid &= self._try(stage, subject, clauses, lead, tail)
                 self._session.run(f"DROP FUNCTION {accepts}")
 
     def check_rows(self, stage: Stage) -> None:
@@ -91,12 +88,12 @@ class Constraints:
             )
             yield f"({counted}) ours WHERE alike > 1", f"the key {name}, ({key}), isn't unique in "
 
-    def _acceptance(self, stage: Stage, column: Column, travels_as: str) -> str:
+    def _create_type_check(self, stage: Stage, column: Column, copy_type: str) -> str:
         """Makes a function that tells whether the column's type takes a value, and names it."""
         body = _ACCEPTS.format(type=column.type.shown, unsized=column.unsized)
         name = f"{stage.name}_accepts"
         self._session.run(
-            f"CREATE FUNCTION {name}({travels_as}) RETURNS boolean LANGUAGE plpgsql"
+            f"CREATE FUNCTION {name}({copy_type}) RETURNS boolean LANGUAGE plpgsql"
             f" AS {literal(body)}"
         )
         return name
@@ -109,7 +106,7 @@ class Constraints:
             if (found := stage.find(clauses)).count:
                 self._findings.stops(subject, f"{lead}{found}{tail}")
         except sqlite3.Error as error:
-            if state_of(error).startswith(_THE_ROWS_FAULT):
+            if state_of(error).startswith(_DATA_ERRORS):
                 self._findings.stops(subject, f"{lead}some rows{tail} ({error})")
             elif not state_of(error).startswith(_CANNOT_BE_TRIED):
                 raise

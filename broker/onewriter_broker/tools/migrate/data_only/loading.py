@@ -46,13 +46,12 @@ class Loading(Migration):
         for load in loads:
             replacing.inspect(session, load, choices, findings, to_apply)
         self._triggers = Triggers(server, loads, choices, findings)
-        for name in sorted(choices.skipped - matcher.skipped - self._triggers.skipped):
-            raise sqlite3.ProgrammingError(f"--skip: the plan has nothing named {name}")
+        choices.require_skippable(matcher.skipped | self._triggers.skipped)
         keys, planned = server.foreign_keys(), {load.target.oid for load in loads}
         emptied = [load.target for load in loads if load.old_rows and choices.replace_rows]
         for key in keys:
             if key.child not in planned and any(key.parent == table.oid for table in emptied):
-                replacing.protect_outsider(session, key, findings)
+                replacing.check_outside_references(session, key, findings)
         self._stage(source, [load for load in loads if load.pairs], findings)
         self._check(source, keys, findings)
         deletions = [f"DELETE FROM {table.alone}" for table in emptied]
@@ -80,7 +79,7 @@ class Loading(Migration):
         advance = counting(self._progress, "Verifying", sum(s.load.rows for s in self._stages))
         for stage in self._stages:
             target = stage.load.target
-            if not stage.arrived(advance):
+            if not stage.verify(advance):
                 [(stored,)] = session.run(f"SELECT count(*) FROM {target.alone}")
                 raise differs(stage.load, stored, self._triggers.advice)
             session.run(f"DROP TABLE {stage.name}" + f"; ANALYZE {target.name}" * target.owned)
@@ -108,11 +107,11 @@ class Loading(Migration):
         for done, stage in enumerate(self._stages):
             self._progress("Checking", done, len(stages))
             constraints.check_values(stage)
-            if stage.is_sound:
+            if stage.is_valid:
                 constraints.check_rows(stage)
         for key in keys:
             child, parent = stages.get(key.child), stages.get(key.parent)
-            if child and child.is_sound and (parent is None or parent.is_sound):
+            if child and child.is_valid and (parent is None or parent.is_valid):
                 constraints.check_parents(child, key, parent)
 
     def _insertions(self, keys: list[ForeignKey]) -> list[str]:

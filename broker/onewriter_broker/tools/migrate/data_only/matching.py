@@ -10,13 +10,11 @@ from onewriter_broker.tools.migrate import catalog
 from onewriter_broker.tools.migrate.conversion import column as conversion
 from onewriter_broker.tools.migrate.conversion.converter import Converter, converted
 from onewriter_broker.tools.migrate.data_only import existing
-from onewriter_broker.tools.migrate.findings import Choices, Findings, Level
+from onewriter_broker.tools.migrate.findings import SKIPPED, Choices, Findings, Level
 from onewriter_broker.tools.migrate.schema.naming import shortened
 from onewriter_broker.tools.migrate.source import Source
 
 _Theirs = TypeVar("_Theirs", existing.Table, existing.Column)
-
-SKIPPED = "you chose to --skip it"
 
 
 class Pair(NamedTuple):
@@ -79,12 +77,13 @@ class Matcher:
         copied = [pair.target for pair in load.pairs]
         for theirs in target.columns:
             if theirs not in copied:
-                self._leave(load, theirs, "it is only in PostgreSQL, and " * (theirs in unmatched))
+                lead = "it is only in PostgreSQL, and " if theirs in unmatched else ""
+                self._report_uncopied(load, theirs, lead)
         if not load.pairs:
             self._findings.stops(f"table {table.name}", "none of its columns is copied; --skip it")
         return load
 
-    def _leave(self, load: Load, column: existing.Column, lead: str) -> None:
+    def _report_uncopied(self, load: Load, column: existing.Column, lead: str) -> None:
         subject = f"{load.target.plain}.{column.plain}"
         if column.generated:
             self._findings.add(Level.THEIRS, subject, "it is generated, so the server computes it")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 def groups(parents: Mapping[int, set[int]]) -> Iterator[list[int]]:
     """Parents come first, and the tables of a circle come together."""
-    needs = {table: _ancestry(table, parents) for table in parents}
+    needs = {table: _ancestors(table, parents) for table in parents}
     done: set[int] = set()
     for table in sorted(needs, key=lambda table: len(needs[table])):
         if table not in done:
@@ -23,7 +23,7 @@ def as_one(statements: list[str]) -> str:
     return f"WITH {steps} {last}" if first else last
 
 
-def _ancestry(table: int, parents: Mapping[int, set[int]]) -> set[int]:
+def _ancestors(table: int, parents: Mapping[int, set[int]]) -> set[int]:
     """With the table itself."""
     found, waiting = {table}, [table]
     while waiting:

@@ -35,7 +35,7 @@ def inspect(session: Session, load: Load, choices: Choices, findings: Findings, 
         findings.stops(subject, f"it has {in_rows(load.old_rows)} already; {ways}")
 
 
-def protect_outsider(session: Session, key: ForeignKey, findings: Findings) -> None:
+def check_outside_references(session: Session, key: ForeignKey, findings: Findings) -> None:
     """The key leads from a table outside the plan to one whose rows would go.
 
     Its rows would be deleted or changed with those, or be left pointing at others of the same ids.

@@ -71,10 +71,10 @@ class Sequences:
                 served.setdefault(_Sequence(*facts), []).append(found)
         keys = [(s, pair) for s, pair in copied.values() if pair.source is s.load.table.numbered]
         for sequence in free if keys else ():
-            served[sequence] = list(self._namesakes(sequence, keys))
+            served[sequence] = list(self._keys_named_like(sequence, keys))
         return served
 
-    def _namesakes(
+    def _keys_named_like(
         self, sequence: _Sequence, keys: list[tuple[Stage, Pair]]
     ) -> Iterator[tuple[Stage, Pair]]:
         """SQLAlchemy's `Sequence` is tied to its column only in the program, and by its name."""

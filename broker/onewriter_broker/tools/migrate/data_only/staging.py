@@ -15,15 +15,15 @@ LABEL = "onewriter_label"
 
 
 class Stage:
-    """Its columns have the real ones' names, and the types in which their values travel."""
+    """Its columns have the real ones' names, and the types that COPY sends their values as."""
 
     def __init__(self, session: Session, load: Load, name: str) -> None:
         self.load, self.name = load, name
         self.sent = transfer.Digest()
-        self.is_sound = True  # none of its values was refused
+        self.is_valid = True  # none of its values was refused
         self._session = session
         self._names = [pair.target.name for pair in load.pairs]
-        self._types = [pair.converter.travels_as for pair in load.pairs]
+        self._types = [pair.converter.copy_type for pair in load.pairs]
 
     def fill(self, source: Source, advance: Advance) -> None:
         columns = ", ".join(map("{} {}".format, self._names, self._types))
@@ -32,7 +32,7 @@ class Stage:
         stream = transfer.Stream(self.load.table.name, self.name, [*self._types, TEXT], True)
         rows = _with_text_labels(self.load.converted(source, labelled=True))
         self.sent = transfer.copy_in(self._session, stream, rows, advance)
-        self.is_sound = not any(pair.converter.refusals for pair in self.load.pairs)
+        self.is_valid = not any(pair.converter.refusals for pair in self.load.pairs)
 
     def as_stored(self) -> str:
         """A query for its rows as the real table would have them, with their labels."""
@@ -45,7 +45,7 @@ class Stage:
     def insertion(self) -> str:
         values = ", ".join(
             target.name
-            if converter.travels_as == target.unsized
+            if converter.copy_type == target.unsized
             else f"CAST({target.name} AS {target.unsized})"
             for _, target, converter in self.load.pairs
         )
@@ -64,7 +64,7 @@ class Stage:
         word = self.load.table.label()[0]
         return RowSet(found[0][1] if found else 0, [f"{word} {label}" for label, _ in found])
 
-    def arrived(self, advance: Advance) -> bool:
+    def verify(self, advance: Advance) -> bool:
         """Whether the real table has the values that were sent, and no others."""
         real, pairs = self.load.target.alone, self.load.pairs
         if not all(pair.converter.is_known for pair in pairs):

@@ -2,8 +2,8 @@
 
 from onewriter._postgres.sql.lexing import folded
 from onewriter_broker.tools.migrate.data_only.existing import Existing, Trigger
-from onewriter_broker.tools.migrate.data_only.matching import SKIPPED, Load
-from onewriter_broker.tools.migrate.findings import Choices, Findings, Level
+from onewriter_broker.tools.migrate.data_only.matching import Load
+from onewriter_broker.tools.migrate.findings import SKIPPED, Choices, Findings, Level
 
 
 class Triggers:

@@ -53,7 +53,7 @@ class Creation(Migration):
             self._sent.append((target, sent))
         for done, step in enumerate(plan.steps):
             self._progress("Indexing", done, len(plan.steps))
-            self._take(step)
+            self._run_step(step)
         advance = counting(self._progress, "Verifying", plan.rows)
         for target, (_, sent) in zip(plan.targets, self._sent, strict=True):
             stored = transfer.read_back(session, _stream(target), advance)
@@ -99,7 +99,7 @@ class Creation(Migration):
             return str(error)
         return None
 
-    def _take(self, step: Step) -> None:
+    def _run_step(self, step: Step) -> None:
         try:
             self._session.run(step.sql)
         except sqlite3.Error as error:

@@ -1,13 +1,12 @@
 """From a snapshot to a plan: the tables, the steps after them, and what the user must know."""
 
-import sqlite3
 from dataclasses import dataclass
 
 from onewriter._postgres.sql.columns import TEXT
 from onewriter._postgres.sql.lexing import folded
 from onewriter_broker.disk.progress import Progress
 from onewriter_broker.tools.migrate.catalog import Catalog, Table, read_catalog
-from onewriter_broker.tools.migrate.findings import Choices, Findings
+from onewriter_broker.tools.migrate.findings import SKIPPED, Choices, Findings
 from onewriter_broker.tools.migrate.schema.naming import SYSTEM_COLUMNS, Namespace
 from onewriter_broker.tools.migrate.schema.steps import Step, Steps, parent_of
 from onewriter_broker.tools.migrate.schema.tables import (
@@ -64,7 +63,7 @@ def make_plan(
         targets[folded(table.name)] = Target(
             table, name, rows, columns, kinds, types, converters, choices.nul, copyable
         )
-    _type_the_rest(targets, findings)
+    _type_empty_columns(targets, findings)
     for name, sql in catalog.views:
         relations.add(f"view {name}", name, sql)
     steps = Steps(source, targets, relations, keywords, findings)
@@ -93,7 +92,7 @@ def _define(targets: list[Target], catalog: Catalog, steps: Steps, findings: Fin
     return creations
 
 
-def _type_the_rest(targets: dict[str, Target], findings: Findings) -> None:
+def _type_empty_columns(targets: dict[str, Target], findings: Findings) -> None:
     """A column with no type and no value is like the one that it refers to, or else text."""
     for target in targets.values():
         referred: dict[str, str] = {}
@@ -113,8 +112,7 @@ def _without_skipped(
 ) -> list[Step]:
     subjects = {folded(step.name): step.subject for step in steps if step.name}
     subjects |= {folded(table.name): f"table {table.name}" for table in tables}
+    choices.require_skippable(subjects)
     for name in sorted(choices.skipped):
-        if name not in subjects:
-            raise sqlite3.ProgrammingError(f"--skip: the plan has nothing named {name}")
-        findings.dropped(subjects[name], "you chose to --skip it")
+        findings.dropped(subjects[name], SKIPPED)
     return [step for step in steps if folded(step.name) not in choices.skipped]

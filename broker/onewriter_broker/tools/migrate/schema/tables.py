@@ -71,7 +71,7 @@ def choose_types(
         chosen = choices.types.get(folded(subject))
         types.append(values.choose_type(subject, column.declared, held, chosen, findings))
         if types[-1] == TEXT:
-            _vet_text(source, table, column, held, choices.nul, findings)
+            _check_text(source, table, column, held, choices.nul, findings)
         if column.generated:
             findings.dropped(f"the formula of {subject}", "the column keeps its present values")
         if column.collation != "BINARY":
@@ -102,7 +102,7 @@ def choose_converters(
     return converters
 
 
-def _vet_text(
+def _check_text(
     source: Source, table: Table, column: Column, held: Kinds, nul: str | None, findings: Findings
 ) -> None:
     subject = f"{table.name}.{column.name}"

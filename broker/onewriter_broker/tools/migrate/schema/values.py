@@ -87,9 +87,8 @@ def described(kinds: Kinds, which: set[type]) -> str:
 
 
 def fits(value: Any, target: str) -> bool:
-    return type(value) in _HOLDS.get(target, ()) and "\0" not in str(
-        value if target == TEXT else ""
-    )
+    has_nul = target == TEXT and "\0" in str(value)
+    return type(value) in _HOLDS.get(target, ()) and not has_nul
 
 
 def conversion(target: str, kinds: Kinds, nul: str | None) -> Conversion | None:

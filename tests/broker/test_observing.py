@@ -37,6 +37,17 @@ def test_doctor_names_a_transaction_that_keeps_others_waiting(home):
     assert re.search(rf"a\.db: pid {os.getpid()} .* has held the writer for", said)
 
 
+def test_doctor_leaves_out_a_directory_whose_name_only_starts_the_same(home, serve):
+    (home / "app").mkdir()
+    (home / "app2").mkdir()
+    serve()
+    with onewriter.connect(home / "app2" / "a.db") as db, db.transaction() as tx:
+        tx.execute("CREATE TABLE t(v)")
+        eventually(lambda: file_status(home / "app2" / "a.db")["holder"]["seconds"] > 1)
+        assert "has held the writer" in cli("doctor", home / "app2").stdout
+        assert "has held the writer" not in cli("doctor", home / "app").stdout
+
+
 def test_doctor_passes_a_sound_home_and_changes_nothing(home):
     live_files.sql(home / "state", live_files.WAL + live_files.BANK)
     (home / "log.jsonl").write_bytes(b'\xef\xbb\xbf{"a": 1}\r\n\r\n2')

@@ -24,7 +24,7 @@ from onewriter_broker.sqlite.file.damage import find_damage, has_virtual_table
 from onewriter_broker.sqlite.file.open_file import LARGE_WAL
 from onewriter_broker.tools.adopt import processes, report
 
-_PATIENCE = 4.0
+_STATUS_TIMEOUT = 4.0
 _LITTLE_ROOM = 64 << 20
 _LONGEST_LINE = 1 << 28
 _SHOWN_LINES = 5
@@ -40,20 +40,20 @@ class Finding(NamedTuple):
 
 def examine(path: str) -> Iterator[Finding]:
     directory = path if os.path.isdir(path) else os.path.dirname(path)
-    yield from _place(directory)
+    yield from _directory(directory)
     yield from _brokers(directory, below=path == directory)
     openers = list(openers_of(os.path.join(directory, "")))
     yield from _adoption(directory, openers)
     for opener in openers:
         if opener.deleted and path in (directory, _database_of(opener.path)):
-            yield from _ghost(opener)
+            yield from _deleted_but_open(opener)
     databases = 0
     for file in _files(path):
         try:
             if isinstance(file, OSError):
                 raise file
             if file.endswith((".jsonl", ".ndjson")) and not headers.is_database(file):
-                yield from _log(file)
+                yield from _jsonl(file)
             elif file == path or file.endswith(".db") or headers.is_database(file):
                 databases += 1
                 yield from _database(file, [o for o in openers if _database_of(o.path) == file])
@@ -72,8 +72,9 @@ def examine(path: str) -> Iterator[Finding]:
 def _files(path: str) -> Iterator[str | OSError]:
     if not os.path.isdir(path):
         yield path
+        return
     errors: list[OSError] = []
-    for directory, _, files in os.walk(path, onerror=errors.append) if os.path.isdir(path) else ():
+    for directory, _, files in os.walk(path, onerror=errors.append):
         for name in sorted(files):
             file = os.path.join(directory, name)
             ours = names.is_kept_copy(name) or names.is_ours(name)
@@ -87,7 +88,7 @@ def _database_of(path: str) -> str:
     return names.without_sidecar_suffix(path) or path
 
 
-def _place(directory: str) -> Iterator[Finding]:
+def _directory(directory: str) -> Iterator[Finding]:
     if caution := filesystems.caution(directory):
         what, _, advice = caution.partition("; ")
         yield Finding("problem", directory, what, advice)
@@ -102,14 +103,14 @@ def _brokers(root: str, *, below: bool) -> Iterator[Finding]:
     yield from problems
     for directory in [] if problems else [root, *(tree.roots_below(root) if below else ())]:
         try:
-            found = tree.ask(directory, _PATIENCE)
+            found = tree.ask(directory, _STATUS_TIMEOUT)
         except Unavailable as error:
             if (held := lockfile.find(directory)) and held.user in lockfile.trusted_users():
                 what = f"{error}, so writes wait"
                 yield Finding("problem", directory, what, "mend that; killing a broker is safe")
             continue
         for file in found[1]["files"] if found else ():
-            if file["path"].startswith(root):
+            if file["path"].startswith(os.path.join(root, "")):
                 yield from _writers(file)
 
 
@@ -149,7 +150,7 @@ def _adoption(directory: str, openers: list[Opener]) -> Iterator[Finding]:
         yield Finding("note", directory, what, advice)
 
 
-def _ghost(opener: Opener) -> Iterator[Finding]:
+def _deleted_but_open(opener: Opener) -> Iterator[Finding]:
     if opener.path.endswith(("-wal", "-shm", ".db", ".sqlite", ".sqlite3", ".jsonl")):
         what = f"it was deleted, and {opener} still has it open, so what that writes is lost"
         yield Finding("problem", opener.path, what, "restart it, after `onewriter enable`")
@@ -226,7 +227,7 @@ def _permissions(path: str) -> Iterator[Finding]:
         yield Finding("note", path, "every user can write to it", "`chmod o-w` it")
 
 
-def _log(path: str) -> Iterator[Finding]:
+def _jsonl(path: str) -> Iterator[Finding]:
     def refuse(name: str) -> NoReturn:
         raise ValueError(name)
 

@@ -160,9 +160,9 @@ def test_an_append_that_a_lock_kept_out_is_known_not_to_be_there(tmp_path, monke
     target = Target(str(tmp_path / "a.jsonl"))
     placement = target.place([b"1\n"])
     monkeypatch.setattr(_system, "read_at", locked)
-    assert target.take_back(placement)
+    assert target.undo(placement)
     target.write(b"1")
-    assert not target.take_back(placement)
+    assert not target.undo(placement)
     target.close()
 
 

@@ -10,7 +10,7 @@ from onewriter import _system
 from onewriter_broker.jsonl.target import Target
 
 
-class Queuer:
+class LockWaiter:
     """Takes over `target`, and gives it back locked from `claim`, or else closes it."""
 
     def __init__(self, target: Target) -> None:
@@ -18,7 +18,7 @@ class Queuer:
         self._target: Target | None = target
         self._wanted = True
         self._changed = threading.Condition()
-        threading.Thread(target=self._queue, name="onewriter-flock", daemon=True).start()
+        threading.Thread(target=self._wait_for_lock, name="onewriter-flock", daemon=True).start()
 
     def claim(self, seconds: float) -> Target | None:
         with self._changed:
@@ -27,7 +27,7 @@ class Queuer:
             self._wanted = False
             return self._target if self.ended else None
 
-    def _queue(self) -> None:
+    def _wait_for_lock(self) -> None:
         assert self._target is not None
         locked = False
         try:

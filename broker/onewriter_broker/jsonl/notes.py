@@ -1,8 +1,8 @@
 """The broker's notes on one JSONL file, kept beside it so that the file holds nothing of ours.
 
 A note says where a group is about to go, and holds its bytes and its receipts. It is written before
-the group, and marked once the group's fate is known. After a crash, a note with no mark is compared
-with the file.
+the group, and marked once it is known whether the group was written. After a crash, a note with no
+mark is compared with the file.
 
 Notes are not synced. They are needed only when a client sends a request again, and a power cut that
 loses them ends the clients too.
@@ -35,7 +35,7 @@ PREFIX = ".onewriter.appends-"
 _FRAME = struct.Struct(">cQI")
 _OPEN, _DONE, _VOID = b"?", b"+", b"-"
 _REWRITE_AT = 1 << 20
-_RESENDS_END = 300.0  # after a crash, the notes outlast a clean stop for this long
+_RESEND_WINDOW = 300.0  # after a crash, the notes outlast a clean stop for this long
 
 
 class Placement(NamedTuple):
@@ -76,7 +76,8 @@ class Notes:
         self._serial = 0
         self._awaited_until = 0.0  # by the wall clock
         self._descriptor = -1
-        self._start = self._end = self._tidy_end = 0  # of the last frame, and of the last rewrite
+        self._start = self._end = 0  # of the last frame
+        self._rewritten_end = 0  # the file's size after the last rewrite
         self._load()
 
     def entries(self) -> Iterator[Entry]:
@@ -84,7 +85,7 @@ class Notes:
 
     def announce(self, note: Note) -> None:
         """Call before the group is written, and then `decide`."""
-        grown = self._end >= 2 * self._tidy_end + _REWRITE_AT
+        grown = self._end >= 2 * self._rewritten_end + _REWRITE_AT
         if grown or self._descriptor < 0 or not lockfile.is_at(self._descriptor, self.path):
             self.rewrite()
         frame = _frame(
@@ -95,7 +96,7 @@ class Notes:
         except OSError:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, self._end)  # the disk may be full
-            self._let_go()
+            self._close_file()
             raise
         self._start, self._end = self._end, self._end + len(frame)
         self.undecided = note
@@ -110,13 +111,13 @@ class Notes:
             with suppress(OSError):
                 _system.write_at(self._descriptor, _DONE if entries else _VOID, self._start)
                 return
-        self._let_go()
+        self._close_file()
         with suppress(OSError):
             self.rewrite()
 
     @property
-    def untidy(self) -> bool:
-        return self.undecided is None and (self._descriptor < 0 or self._end != self._tidy_end)
+    def needs_rewrite(self) -> bool:
+        return self.undecided is None and (self._descriptor < 0 or self._end != self._rewritten_end)
 
     def rewrite(self, *, closing: bool = False) -> None:
         """Keep only the receipts that a resend may need, and none of the records."""
@@ -125,7 +126,7 @@ class Notes:
         frames = [_frame(_DONE if closing else _OPEN, (FORMAT, self.ledger, self._awaited_until))]
         frames += [_frame(_DONE, (*note.term, note.entries, None)) for note in self._kept.values()]
         content, draft = b"".join(frames), self.path + ".new"
-        self._let_go()
+        self._close_file()
         with suppress(FileNotFoundError):
             os.unlink(draft)
         descriptor = _system.open_plain(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -136,16 +137,19 @@ class Notes:
             os.close(descriptor)
             os.unlink(draft)
             raise
-        self._descriptor, self._end, self._tidy_end = descriptor, len(content), len(content)
+        self._descriptor, self._end, self._rewritten_end = descriptor, len(content), len(content)
 
     def close(self) -> None:
-        """This broker's clients get their replies with its goodbye. An earlier one's may come."""
+        """Delete the notes, unless a crashed broker's clients may still resend their requests.
+
+        This broker's own clients need none: they get their replies with its goodbye.
+        """
         with suppress(OSError):
             if self.undecided is None and time.time() < self._awaited_until:
                 self.rewrite(closing=True)
             elif self.undecided is None:
                 os.unlink(self.path)
-        self._let_go()
+        self._close_file()
 
     def _keep(self, note: Note) -> None:
         self._serial += 1
@@ -168,7 +172,7 @@ class Notes:
             )
         self.ledger, self._awaited_until = header[1:3]
         if mark == _OPEN:
-            self._awaited_until = time.time() + _RESENDS_END
+            self._awaited_until = time.time() + _RESEND_WINDOW
         for mark, (*term, entries, placement) in frames:
             note = Note(
                 Term(*term), [(client, replies, last) for client, replies, last in entries], None
@@ -178,7 +182,7 @@ class Notes:
             elif mark == _OPEN:
                 self.undecided = note._replace(placement=Placement.from_stored(*placement))
 
-    def _let_go(self) -> None:
+    def _close_file(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1

@@ -28,15 +28,14 @@ from onewriter_broker.core.store import (
     Wait,
 )
 from onewriter_broker.disk.open_files import FileClaim, Occupied
-from onewriter_broker.jsonl.locking import Queuer
+from onewriter_broker.jsonl.locking import LockWaiter
 from onewriter_broker.jsonl.notes import Note, Notes
-from onewriter_broker.jsonl.target import Fate, Target, check_name, refusal
+from onewriter_broker.jsonl.target import Recovered, Target, check_name, refusal
 
-_IN_LINE = 0.25  # seconds to wait for the lock before looking after the clients again
-_REST_AFTER = 1.0
-_INODE = (
-    16  # a verbatim request starts with the inode that its program has open, in this many bytes
-)
+_LOCK_WAIT = 0.25  # seconds to wait for the lock before looking after the clients again
+_COMPACT_AFTER = 1.0  # idle seconds, after which the notes are rewritten without the records
+# A verbatim request starts with the inode that its program has open, in this many bytes.
+_INODE_BYTES = 16
 
 _log = logging.getLogger("onewriter")
 
@@ -53,17 +52,18 @@ class Log:
         self._clock = clock
         self._notes: Notes | None = None
         self._target: Target | None = None  # while a group is open
-        self._queuer: Queuer | None = None
+        self._lock_waiter: LockWaiter | None = None
         self._lines: list[bytes] = []
         self._added = 0  # bytes, by the open group's verbatim requests
-        self._left = 0, 0, 0  # the file as the last group left it, when its name was durable
-        self._rest_at = 0.0
+        # `Target.state` as the last group left it, when the file's name was durable.
+        self._synced_state = 0, 0, 0
+        self._compact_at = 0.0
         claim.brief = True
 
     def open(self) -> None:
         """Put the ledger's name on file for the first clients. What fails here fails again."""
         with suppress(OSError, sqlite3.Error):
-            if (notes := self._read_notes()).untidy:
+            if (notes := self._read_notes()).needs_rewrite:
                 notes.rewrite()
 
     def begin(self, request: Request) -> None:
@@ -135,13 +135,13 @@ class Log:
     def tend(self, idle_for: float) -> float:
         """Once the file is idle, its notes keep no copy of a record."""
         now = self._clock()
-        if not (self._notes and self._notes.untidy):
+        if not (self._notes and self._notes.needs_rewrite):
             return float("inf")
-        if idle_for >= _REST_AFTER and now >= self._rest_at:
-            self._rest_at = now + _REST_AFTER
+        if idle_for >= _COMPACT_AFTER and now >= self._compact_at:
+            self._compact_at = now + _COMPACT_AFTER
             with suppress(OSError):
                 self._notes.rewrite()
-        return now + _REST_AFTER
+        return now + _COMPACT_AFTER
 
     def report(self) -> dict[str, Any]:
         return {"health": "ok"}
@@ -157,11 +157,11 @@ class Log:
     def _run_verbatim(self, body: bytes, descriptor: int) -> Result:
         """Its result is the offset at which its bytes will end."""
         file = os.fstat(descriptor)
-        if body[:_INODE] != _system.file_id(descriptor, file).to_bytes(_INODE, "big"):
+        if body[:_INODE_BYTES] != _system.file_id(descriptor, file).to_bytes(_INODE_BYTES, "big"):
             error = refusal(self._path, "it is no longer the file that the program has open")
             return DONE, wire.failure(error), False
-        self._lines.append(body[_INODE:])
-        self._added += len(body) - _INODE
+        self._lines.append(body[_INODE_BYTES:])
+        self._added += len(body) - _INODE_BYTES
         return DONE, wire.pack((wire.OK, ((file.st_size + self._added, None),))), True
 
     def _read_notes(self) -> Notes:
@@ -173,13 +173,14 @@ class Log:
     def _lock(self, umask: int | None) -> Target:
         """The file that is at the path now that we hold its lock."""
         for _ in range(3):
-            if self._queuer is None or self._queuer.ended:
+            if self._lock_waiter is None or self._lock_waiter.ended:
                 target = self._open(umask)
-                self._queuer = None if _system.try_lock(target.descriptor) else Queuer(target)
-            if self._queuer is not None:
-                if (claimed := self._queuer.claim(_IN_LINE)) is None:
+                locked = _system.try_lock(target.descriptor)
+                self._lock_waiter = None if locked else LockWaiter(target)
+            if self._lock_waiter is not None:
+                if (claimed := self._lock_waiter.claim(_LOCK_WAIT)) is None:
                     break
-                target, self._queuer = claimed, None
+                target, self._lock_waiter = claimed, None
             if lockfile.is_at(target.descriptor, self._path):
                 return target
             target.close()
@@ -208,13 +209,13 @@ class Log:
         note = notes.undecided
         assert note is not None
         assert note.placement is not None
-        fate = target.recover(note.placement)
-        if fate is Fate.UNKNOWN:
+        recovered = target.recover(note.placement)
+        if recovered is Recovered.UNKNOWN:
             reason = "the file was rotated, or another program wrote to it, since"
             _log.warning("%s: an append was cut off, and %s", self._path, reason)
             notes.decide(self._in_doubt(note.entries, reason))
         else:
-            notes.decide(note.entries if fate is Fate.WRITTEN else [])
+            notes.decide(note.entries if recovered is Recovered.WRITTEN else [])
 
     def _append(self, entries: list[Entry], term: Term) -> None:
         notes, target = self._read_notes(), self._target
@@ -227,12 +228,11 @@ class Log:
         try:
             target.write(placement.data)
             # A new file may have the inode of the one that was deleted, and lines of another's.
-            target.sync(
-                name_too=self._left != (placement.inode, placement.offset, placement.changed)
-            )
-            self._left = target.state()
+            found = placement.inode, placement.offset, placement.changed
+            target.sync(name_too=found != self._synced_state)
+            self._synced_state = target.state()
         except OSError as error:
-            certain = target.take_back(placement)
+            certain = target.undo(placement)
             reason = f"it could not be taken back ({error.strerror})"
             notes.decide([] if certain else self._in_doubt(entries, reason))
             raise CommitFailed(self._explain(error), certain=certain) from None

@@ -14,18 +14,20 @@ from onewriter_broker.jsonl.notes import Placement
 
 _CONTEXT = 256  # bytes before a group, by which a rewritten file is told from the one that we knew
 _CHUNK = 1 << 20
-_SQLITES = {
+_SQLITE_FILES = {
     (headers.MAGIC,): "it is an SQLite database",
     headers.LOG_MAGICS: "it is the log of an SQLite database",
 }
 _NOT_LINES = {
-    **_SQLITES,
+    **_SQLITE_FILES,
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "it is UTF-16, and records are written as UTF-8",
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "it is compressed",
 }
 
 
-class Fate(enum.Enum):
+class Recovered(enum.Enum):
+    """What became of a group that a crash cut off."""
+
     WRITTEN = enum.auto()
     ABSENT = enum.auto()
     UNKNOWN = enum.auto()
@@ -65,7 +67,7 @@ class Target:
 
     def check_content(self) -> None:
         start = _system.read_at(self.descriptor, len(headers.MAGIC), 0)
-        for magics, reason in (_SQLITES if self.verbatim else _NOT_LINES).items():
+        for magics, reason in (_SQLITE_FILES if self.verbatim else _NOT_LINES).items():
             if start.startswith(magics):
                 raise refusal(self.path, reason)
 
@@ -95,7 +97,7 @@ class Target:
         if name_too:
             system.sync_directory(os.path.dirname(self.path))
 
-    def take_back(self, placement: Placement) -> bool:
+    def undo(self, placement: Placement) -> bool:
         """Remove a failed group, unless another program's bytes have come after it."""
         with suppress(OSError):
             if self._size() == placement.offset:
@@ -107,26 +109,27 @@ class Target:
                 return True
         return False
 
-    def recover(self, placement: Placement) -> Fate:
+    def recover(self, placement: Placement) -> Recovered:
         """Find out what became of an earlier broker's last group, and finish it if it was begun."""
         status = os.fstat(self.descriptor)
         same = status.st_ino == placement.inode and status.st_size >= placement.offset
         if not same or _digest(self._context(placement.offset)) != placement.before:
-            return Fate.UNKNOWN
+            return Recovered.UNKNOWN
         if status.st_size == placement.offset:
             # A write that is killed can change the times alone. So does emptying a copied file.
             emptied = not status.st_size and _system.changed_at(status) != placement.changed
-            return Fate.UNKNOWN if emptied else Fate.ABSENT
+            return Recovered.UNKNOWN if emptied else Recovered.ABSENT
         found = self._matching(placement)
         if found < len(placement.data):
             if placement.offset + found < status.st_size:
-                return Fate.UNKNOWN if self._holds_first_record(placement) else Fate.ABSENT
+                begun = self._holds_first_record(placement)
+                return Recovered.UNKNOWN if begun else Recovered.ABSENT
             try:
                 self.write(placement.data[found:])
             except OSError:
-                return Fate.ABSENT if self.take_back(placement) else Fate.UNKNOWN
+                return Recovered.ABSENT if self.undo(placement) else Recovered.UNKNOWN
         self.sync(name_too=True)
-        return Fate.WRITTEN
+        return Recovered.WRITTEN
 
     def close(self) -> None:
         _system.unlock(self.descriptor)  # a child that is being started may share the descriptor

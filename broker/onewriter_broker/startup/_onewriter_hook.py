@@ -68,7 +68,7 @@ class _Open(BuiltIn):
         return self.__wrapped__(*arguments, **keywords)
 
 
-class _Lender:
+class _FallbackFinder:
     """Comes last among the finders, so that the program's own packages win."""
 
     @staticmethod
@@ -88,7 +88,7 @@ def _is_importing_for_us() -> bool:
     return bool(frame and frame.f_globals.get("__name__", "").lstrip("_").startswith("onewriter"))
 
 
-class _Watcher:
+class _PatchingFinder:
     """Comes first among the finders, and has `_imported` called after two modules have run."""
 
     @classmethod
@@ -99,11 +99,11 @@ class _Watcher:
         specs = (each.find_spec(name, *rest) for each in finders if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec is not None:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _PatchingLoader(spec.loader)
         return spec
 
 
-class _Loader:
+class _PatchingLoader:
     def __init__(self, real: "Any") -> None:
         self._real = real
 
@@ -125,8 +125,8 @@ def _imported(module: "Any") -> None:
 
 
 def _install() -> None:
-    sys.meta_path.insert(0, _Watcher)
-    sys.meta_path.append(_Lender)
+    sys.meta_path.insert(0, _PatchingFinder)
+    sys.meta_path.append(_FallbackFinder)
     opener = _Open(io.open, "io")
     for module in builtins, io:
         vars(module)["open"] = opener

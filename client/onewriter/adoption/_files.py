@@ -133,9 +133,9 @@ class _Buffered:
 
     def __init__(self, raw: io.FileIO, size: int, path: str, line_end: bytes) -> None:
         self._size, self._path, self._line_end = size, path, line_end
-        self._held = bytearray()
-        self._searched = 0  # so much of what is held has no line's end in it
-        self._ends_lead: bool | None = None  # the program writes the newline before each record
+        self._pending = bytearray()
+        self._searched = 0  # so much of what is pending has no line's end in it
+        self._newline_first: bool | None = None  # the program writes the newline before each record
         self._sending = mutexes.RLock()
         self._standard.__init__(self, raw, size)
         _buffers.add(self)
@@ -145,13 +145,13 @@ class _Buffered:
         if self.closed or not isinstance(data, bytes):
             self._standard.write(self, b"" if _is_buffer(data) else data)  # for its errors
             data = bytes(data)
-        self._held += data
+        self._pending += data
         if self._exiting():
             return len(data)
         try:
-            if self._ends_lead is None and data:
-                self._ends_lead = data.startswith(self._line_end)
-            if len(self._held) >= self._size:
+            if self._newline_first is None and data:
+                self._newline_first = data.startswith(self._line_end)
+            if len(self._pending) >= self._size:
                 with self._sending:
                     self._send(self._whole_lines())
             return len(data)
@@ -163,30 +163,30 @@ class _Buffered:
     def flush(self) -> None:
         try:
             with self._sending:
-                self._send(len(self._held))
+                self._send(len(self._pending))
         finally:
             if not self._exiting() and signals.held:
                 _run_handlers()
 
     def tell(self) -> int:
-        return int(self._standard.tell(self)) + len(self._held)
+        return int(self._standard.tell(self)) + len(self._pending)
 
     def _whole_lines(self) -> int:
-        """How many of the held bytes can go without parting a record from its newline."""
-        held, end, size = self._held, self._line_end, len(self._held)
-        last = held.rfind(end, max(self._searched - len(end), 0), size)
+        """How many of the pending bytes can go without parting a record from its newline."""
+        pending, end, size = self._pending, self._line_end, len(self._pending)
+        last = pending.rfind(end, max(self._searched - len(end), 0), size)
         self._searched = size
         if last < 0:
             return size if size >= _LONGEST_LINE else 0
-        return last if self._ends_lead and last + len(end) < size else last + len(end)
+        return last if self._newline_first and last + len(end) < size else last + len(end)
 
     def _send(self, count: int) -> None:
         standard = self._standard
         standard.flush(self)  # what a direct write has failed to write comes first
         if not count:
             return
-        data = self._held[:count]
-        del self._held[:count]
+        data = self._pending[:count]
+        del self._pending[:count]
         self._searched = 0
         end = None if self._exiting() else _through_broker(self._path, standard.fileno(self), data)
         if end is None:
@@ -213,7 +213,7 @@ def _is_buffer(data: Any) -> bool:
 
 def _after_a_flush(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: _Buffered, /, *arguments: Any) -> Any:
-        if self._held:
+        if self._pending:
             self.flush()
         return method(self, *arguments)
 

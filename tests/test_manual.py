@@ -20,7 +20,7 @@ import click
 import pytest
 
 import onewriter
-from onewriter_broker.cli import cli
+from onewriter_broker.cli.group import cli
 from tests import support
 from tests.compat import test_hermes
 

@@ -76,7 +76,7 @@ def test_writes_go_on_through_the_same_broker_whatever_is_put_there(home, serve)
 def test_no_second_broker_starts_while_the_first_has_not_noticed(home, serve, monkeypatch):
     broker = serve()
     (home / "sub").mkdir()
-    monkeypatch.setattr(lock_check, "_MENDED_WITHIN", 0.0)
+    monkeypatch.setattr(lock_check, "_REPAIRED_WITHIN", 0.0)
     assert list(lock_check.lock_problems(str(home))) == []
     broker.process.send_signal(signal.SIGSTOP)
     os.waitpid(broker.pid, os.WUNTRACED)

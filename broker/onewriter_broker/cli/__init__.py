@@ -11,11 +11,3 @@ def main() -> None:
     from onewriter_broker.cli import group
 
     group.main()
-
-
-def __getattr__(name: str) -> object:
-    if name != "cli":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from onewriter_broker.cli import group
-
-    return group.cli

@@ -5,7 +5,7 @@ import os
 from onewriter._system.spelling import real_path
 from onewriter_broker.server import tree
 
-PATIENCE = 10.0
+STATUS_TIMEOUT = 10.0
 
 
 def root_of(directory: str) -> str:
@@ -16,4 +16,4 @@ def root_of(directory: str) -> str:
 
 def status_of(directory: str) -> tree.Found | None:
     """The directory's owner and its status, or None if it has no owner."""
-    return tree.ask(directory, PATIENCE)
+    return tree.ask(directory, STATUS_TIMEOUT)

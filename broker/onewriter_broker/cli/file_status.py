@@ -21,7 +21,7 @@ def file_lines(file: dict[str, Any]) -> Iterator[str]:
         yield f"WAL: {file['wal_bytes'] >> 10} KiB, {file['checkpoint_lag']} pages to checkpoint"
     clients = Counter(map(_named, file["clients"]))
     yield f"clients: {', '.join(clients) or 'none'}"
-    yield from _turns(file)
+    yield from _holder_and_waiters(file)
     yield from _statements(file.get("statements", [])[:_MOST_STATEMENTS])
     if direct := file.get("foreign_commits"):
         yield f"another program writes directly: at least {_counted(direct, 'commit')}"
@@ -41,7 +41,7 @@ def _named(client: dict[str, Any]) -> str:
     return f"{client['pid']} ({client['program']})"
 
 
-def _turns(file: dict[str, Any]) -> Iterator[str]:
+def _holder_and_waiters(file: dict[str, Any]) -> Iterator[str]:
     if holder := file["holder"]:
         doing = f"borrowing, as {why}" if (why := holder.get("borrowing")) else holder["statement"]
         yield f"holder: {_named(holder)} for {holder['seconds']:.1f} s: {doing}"

@@ -97,20 +97,20 @@ def main() -> None:
         hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
         if _lacks_dashes(error):
             hint = f" If it is your program's option, put -- before that program.{hint}"
-        status = _complain(error.format_message() + hint, error.exit_code)
+        status = _print_error(error.format_message() + hint, error.exit_code)
     except click.ClickException as error:
-        status = _complain(error.format_message(), error.exit_code)
+        status = _print_error(error.format_message(), error.exit_code)
     except click.Abort:
-        status = _complain("interrupted", 130)
+        status = _print_error("interrupted", 130)
     except BrokenPipeError:
         # Python flushes standard output once more on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     except OSError as error:
         named = error.filename is not None and error.strerror
-        status = _complain(f"{error.filename}: {error.strerror}" if named else str(error), 1)
+        status = _print_error(f"{error.filename}: {error.strerror}" if named else str(error), 1)
     except sqlite3.Error as error:
-        status = _complain(str(error), 1)
+        status = _print_error(str(error), 1)
     sys.exit(status)
 
 
@@ -120,7 +120,7 @@ def _lacks_dashes(error: click.UsageError) -> bool:
     return isinstance(error, click.NoSuchOption) and takes_a_command and "--" not in sys.argv
 
 
-def _complain(message: str, status: int) -> int:
+def _print_error(message: str, status: int) -> int:
     from onewriter._protocol import dsns
 
     if any(dsns.redacted(argument) != argument for argument in sys.argv[1:]):

@@ -76,7 +76,7 @@ class _Bars(Display):
         self.bars.start()
 
 
-def _ending() -> list[int]:
+def _ending_signals() -> list[int]:
     """The signals that end the work as Ctrl-C does. Under `nohup`, SIGHUP stays ignored."""
     hang_up = getattr(signal, "SIGHUP", None)
     heeded = [hang_up] if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN else []
@@ -85,7 +85,7 @@ def _ending() -> list[int]:
 
 @contextmanager
 def long_work(*, bars: bool = True) -> Iterator[Display]:
-    previous = {each: signal.signal(each, signal.default_int_handler) for each in _ending()}
+    previous = {each: signal.signal(each, signal.default_int_handler) for each in _ending_signals()}
     try:
         if bars and sys.stderr.isatty():
             display = _Bars()

@@ -51,9 +51,9 @@ def run(
             click.echo('{}="{}"'.format(name, "".join("\\" * (c in '"\\$`') + c for c in value)))
         return
     os.environ.update(environment)
-    running.join_broker(root)
+    running.ensure_broker(root)
     try:
-        running.become(command)
+        running.exec_command(command)
     except (OSError, ValueError) as error:
         failure = click.ClickException(
             f"can't run {command[0]}: {getattr(error, 'strerror', error)}"

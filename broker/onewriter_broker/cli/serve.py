@@ -1,6 +1,5 @@
 """`onewriter serve`"""
 
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -83,5 +82,5 @@ def serve(directory: str, command: tuple[str, ...], json_socket: str | None, **f
     process = Process(server, signals)
     logging.getLogger("onewriter").info("ready: serving %s", root)
     if command:
-        process.start_command(command, dict(os.environ))
+        process.start_command(command)
     sys.exit(process.run())

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from onewriter_broker.cli.asking import PATIENCE, root_of
+from onewriter_broker.cli.asking import STATUS_TIMEOUT, root_of
 from onewriter_broker.cli.file_status import file_lines
 from onewriter_broker.printable import printable
 from onewriter_broker.server.tree import Survey
@@ -34,7 +34,7 @@ def status(directory: str, as_json: bool, metrics: bool, watch: bool) -> None:
     if as_json and metrics:
         raise click.UsageError("choose either --json or --metrics.")
     root = root_of(directory)
-    survey = Survey(root, PATIENCE)
+    survey = Survey(root, STATUS_TIMEOUT)
     while True:
         found = survey.status(below=os.path.isdir(directory))
         found["enabled"] = report.environments(root)
@@ -43,7 +43,9 @@ def status(directory: str, as_json: bool, metrics: bool, watch: bool) -> None:
         if as_json:
             click.echo(json.dumps(found))
         elif metrics:
-            click.echo(_metrics(found), nl=False)
+            from onewriter_broker.server.metrics import as_text  # Prometheus is slow to import
+
+            click.echo(as_text(found), nl=False)
         else:
             if watch:
                 click.clear()
@@ -53,16 +55,6 @@ def status(directory: str, as_json: bool, metrics: bool, watch: bool) -> None:
         time.sleep(1)
     if found["unreachable"]:
         raise click.ClickException("; ".join(found["unreachable"]))
-
-
-def _metrics(found: dict[str, Any]) -> bytes:
-    from prometheus_client import CollectorRegistry, generate_latest
-
-    from onewriter_broker.server import metrics
-
-    registry = CollectorRegistry()
-    registry.register(metrics._Files(lambda: found))
-    return generate_latest(registry)
 
 
 def _tree_lines(found: dict[str, Any]) -> Iterator[str]:

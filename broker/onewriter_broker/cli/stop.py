@@ -15,8 +15,8 @@ from onewriter_broker.printable import printable
 from onewriter_broker.server import tree
 from onewriter_broker.server.asking import exchange
 
-_PATIENCE = 90.0
-_EXITING = 2.0
+_STOP_TIMEOUT = 90.0
+_EXIT_TIMEOUT = 2.0
 
 
 @click.command()
@@ -55,7 +55,7 @@ def _end(directory: str, root: str) -> lockfile.Held | None:
         )
     _stop_and_wait(held)
     # In another container, that pid may be some other process.
-    give_up = time.monotonic() + (0.0 if held.is_elsewhere else _EXITING)
+    give_up = time.monotonic() + (0.0 if held.is_elsewhere else _EXIT_TIMEOUT)
     while _system.is_running(held.owner.pid) and time.monotonic() < give_up:
         time.sleep(0.01)
     return held
@@ -70,11 +70,11 @@ def _stop_and_wait(held: lockfile.Held) -> None:
             lock = _system.open_plain(os.path.join(held.directory, lockfile.NAME), os.O_RDONLY)
             stack.callback(os.close, lock)
         if control := held.socket():
-            exchange(control, (wire.STOP, wire.PROTOCOL, False), _PATIENCE)
-        give_up = time.monotonic() + _PATIENCE
+            exchange(control, (wire.STOP, wire.PROTOCOL, False), _STOP_TIMEOUT)
+        give_up = time.monotonic() + _STOP_TIMEOUT
         while (lock is not None and _system.is_locked(lock)) or (
             number and number == directory_lock.number_on(held.directory)
         ):
             if time.monotonic() > give_up:
-                raise Unavailable(f"{held} is still running after {_PATIENCE:g} s")
+                raise Unavailable(f"{held} is still running after {_STOP_TIMEOUT:g} s")
             time.sleep(0.01)

@@ -56,7 +56,7 @@ def looks_current(source: os.stat_result, copy: os.stat_result) -> bool:
     )
 
 
-def let_the_clock_move(source: os.stat_result) -> None:
+def wait_for_mtime_tick(source: os.stat_result) -> None:
     """Call this before reading, so that any write that we miss gives the file a later mtime."""
     tick = _FINE_TICK if source.st_mtime_ns % _SECOND else _COARSE_TICK
     age = time.time_ns() - source.st_mtime_ns

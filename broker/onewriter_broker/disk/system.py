@@ -1,4 +1,4 @@
-"""Everything about copying that differs between operating systems."""
+"""Syncs, file owners and whether a file is open, as each operating system has them."""
 
 import contextlib
 import errno

@@ -51,18 +51,20 @@ class _Claim:
     def publish(self, owner: lockfile.Owner) -> None:
         inode = _system.file_id(self._directory, self._status)
         self._content = lockfile.encode(owner._replace(inode=inode))
-        if not rivals.is_a_rivals(lockfile.content_of(self._lock), owner):  # or `mend` will tell
+        if not rivals.names_a_rival(
+            lockfile.content_of(self._lock), owner
+        ):  # or `repair` will tell
             lockfile.write(self._lock, self._content)
         self._directory_lock.hold(lockfile.checksum(self._content))
 
-    def mend(self) -> bool:
+    def repair(self) -> bool:
         """Undo what was done to the lock file. False if another broker has taken the directory."""
         if not self._file_is_ours() and not self._lock_anew():
             # A `serve` that is taking over names us in its lock file until we have left.
             successors = lockfile.read_locked(self._directory)
             return successors is not None and successors[1] == self._content
         if (found := lockfile.content_of(self._lock)) != self._content:
-            if rivals.is_a_rivals(found, self._owner):
+            if rivals.names_a_rival(found, self._owner):
                 return False
             _log.info("%s was overwritten or deleted, and is written again", self._path)
             lockfile.write(self._lock, self._content)
@@ -117,12 +119,12 @@ class Claims:
                 self._publish(directory)
 
     def claim(self, directory: str) -> bool:
-        """Whether the directory is ours, taking it if it is free, and mending its lock file."""
+        """Whether the directory is ours, taking it if it is free, and repairing its lock file."""
         with self._mutex:
             if (claim := self._claims.get(directory)) is None:
                 return self._take(directory)
             if not claim.has_moved():
-                return claim.mend()
+                return claim.repair()
             self._claims.pop(directory).release()
             return os.path.isdir(directory) and self._take(directory)
 
@@ -148,7 +150,7 @@ class Claims:
             claim.release()
             return False
         try:
-            claim.require_no_rival(self._mend_all)
+            claim.require_no_rival(self._repair_all)
             claim.publish(self._owner_of(directory))
         except (OSError, Unavailable):
             claim.release()
@@ -158,12 +160,12 @@ class Claims:
             self._tree = True
             for each in self._claims:
                 self._publish(each)
-        return claim.mend()
+        return claim.repair()
 
-    def _mend_all(self) -> None:
+    def _repair_all(self) -> None:
         for claim in self._claims.values():
             with suppress(OSError):
-                claim.mend()
+                claim.repair()
 
     def _publish(self, directory: str) -> None:
         self._claims[directory].publish(self._owner_of(directory))

@@ -35,8 +35,8 @@ from onewriter_broker.sqlite.database import Database
 _TICK = 1.0
 _DESCRIPTORS_FOR_A_FILE = 20  # about twelve of its own, and some for its clients
 _FIRST_USE = 2.0  # a file that was just opened is kept this long for the client that asked for it
-_SURVEY_PATIENCE = 2.0
-_OBJECTS_OF_A_GROUP = 30_000
+_SURVEY_TIMEOUT = 2.0
+_GC_THRESHOLD = 30_000
 _PAUSED = 2.0  # the log says so, since its clients look slow as well
 _BRIEFLY_HELD = 0.05
 
@@ -98,12 +98,12 @@ class Server:
         # The collector would walk a group's requests many times, so it runs with each tick.
         usual = gc.get_threshold()[0]
         gc.freeze()
-        gc.set_threshold(_OBJECTS_OF_A_GROUP)
+        gc.set_threshold(_GC_THRESHOLD)
         try:
             while not (self._leaving and not self._workers):
-                patience = max(tick_at - time.monotonic(), 0.0)
-                self._control.poll(min(patience, self._json.patience()) if self._json else patience)
-                self._make_calls()
+                timeout = max(tick_at - time.monotonic(), 0.0)
+                self._control.poll(min(timeout, self._json.timeout()) if self._json else timeout)
+                self._run_pending_calls()
                 if self._json:
                     self._json.advance()
                 now = time.monotonic()
@@ -122,7 +122,7 @@ class Server:
             for worker in self._workers.values():
                 worker.join()
             if self._json:
-                self._make_calls()
+                self._run_pending_calls()
                 self._json.close()
             self._context.term()  # waits for the last replies
             self._claims.keep_only(set())
@@ -156,14 +156,14 @@ class Server:
     def _cannot_open(self, error: Exception) -> Unavailable:
         return Unavailable(f"the broker for {self._root} can't open that: {error}")
 
-    def _make_calls(self) -> None:
+    def _run_pending_calls(self) -> None:
         while self._calls:
             self._calls.popleft()()
 
     def _serve_metrics(self, port: int) -> None:
         from onewriter_broker.server import metrics
 
-        survey = Survey(self._root, _SURVEY_PATIENCE)
+        survey = Survey(self._root, _SURVEY_TIMEOUT)
         try:
             metrics.serve(port, lambda: survey.status(_sendable(self._status())))
         except OSError as error:
@@ -302,7 +302,7 @@ class Server:
             self._listen()
             old.close()
         if self._json:
-            self._json.router.mend()
+            self._json.router.repair()
         for worker in self._workers.values():
             worker.sample(now)
             unused_for = worker.unused_for(now)

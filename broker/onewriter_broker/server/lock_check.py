@@ -8,12 +8,12 @@ from onewriter._protocol import lockfile
 from onewriter._protocol.errors import Unavailable
 from onewriter_broker.server import tree
 
-_MENDED_WITHIN = 5.0
+_REPAIRED_WITHIN = 5.0
 
 
 def lock_problems(root: str) -> Iterator[tuple[str, str, str]]:
-    """A path, what is wrong there, and what to do. A broker gets a moment to mend its own file."""
-    give_up = time.monotonic() + _MENDED_WITHIN
+    """A path, what is wrong there, and what to do. A broker gets time to repair its own file."""
+    give_up = time.monotonic() + _REPAIRED_WITHIN
     for directory in [root, *sorted(tree.roots_below(root))]:
         while (problem := _problem(directory)) and time.monotonic() < give_up:
             time.sleep(0.05)

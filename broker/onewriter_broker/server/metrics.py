@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -37,7 +37,7 @@ _HISTOGRAMS = {
 }
 
 
-class _Files(Collector):
+class _FileCollector(Collector):
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status = status
 
@@ -62,10 +62,18 @@ class _Files(Collector):
             yield histogram
 
 
-def serve(port: int, status: Callable[[], dict[str, Any]]) -> None:
+def _registry(status: Callable[[], dict[str, Any]]) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Files(status))
+    registry.register(_FileCollector(status))
+    return registry
+
+
+def as_text(status: dict[str, Any]) -> bytes:
+    return generate_latest(_registry(lambda: status))
+
+
+def serve(port: int, status: Callable[[], dict[str, Any]]) -> None:
     try:
-        start_http_server(port, "127.0.0.1", registry)
+        start_http_server(port, "127.0.0.1", _registry(status))
     except OSError as error:
         raise OSError(f"can't serve metrics on port {port}: {error.strerror}") from None

@@ -14,8 +14,8 @@ from onewriter._system import directory_lock
 from onewriter_broker.server import rivals, runtime
 from onewriter_broker.server.asking import exchange
 
-_STARTING_PATIENCE = 15.0
-_HAND_OVER_PATIENCE = 120.0
+_START_TIMEOUT = 15.0
+_HAND_OVER_TIMEOUT = 120.0
 
 _log = logging.getLogger("onewriter")
 
@@ -49,13 +49,13 @@ def release(directory: str, lock: int) -> None:
 
 def _take(directory: str) -> int:
     """An auto-started broker hands over; any other stays."""
-    give_up = time.monotonic() + _STARTING_PATIENCE
+    give_up = time.monotonic() + _START_TIMEOUT
     while (lock := lockfile.acquire(directory)) is None:
         held = lockfile.inspect(directory)
         if held and held.owner and held.owner.automatic and _can_be_asked(held):
             if _system.WINDOWS:  # where a lock file can't be replaced
                 exchange(held.socket() or "", (wire.STOP, wire.PROTOCOL, True), 5.0)
-                give_up = time.monotonic() + _STARTING_PATIENCE
+                give_up = time.monotonic() + _START_TIMEOUT
             elif (lock := _take_over(held)) is not None:
                 break
         elif (held and held.owner and not held.owner.automatic) or time.monotonic() > give_up:
@@ -93,7 +93,7 @@ def _take_over(held: lockfile.Held) -> int | None:
             exchange(control, (wire.STOP, wire.PROTOCOL, True), 5.0)
             # A transaction may delay its leaving, and may need it for other files meanwhile.
             lockfile.write(lock, lockfile.content_of(old))
-        give_up = time.monotonic() + _HAND_OVER_PATIENCE
+        give_up = time.monotonic() + _HAND_OVER_TIMEOUT
         while _system.is_locked(old) or directory_lock.number_on(held.directory):
             if time.monotonic() > give_up:
                 raise Unavailable(f"{held} does not hand {held.directory} over")

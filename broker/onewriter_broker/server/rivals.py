@@ -21,7 +21,7 @@ from onewriter._protocol.errors import Unavailable
 
 _ANSWER_WITHIN = 3.0
 _SETTLED_AFTER = 0.2
-_CURE = (
+_ADVICE = (
     "use its databases from one host or one container, or move them to a local disk or a named"
     " volume"
 )
@@ -38,7 +38,7 @@ def require_none(
             " at once; move its databases to a local disk or a named volume"
         )
     content = lockfile.content_of(lock)
-    if doubted := is_a_rivals(content, ours):
+    if doubted := names_a_rival(content, ours):
         _system.write_at(lock, lockfile.VOID, 0)
         _require_unchanged(directory, lock, lockfile.voided(content), _ANSWER_WITHIN, meanwhile)
     if doubted or ours.shared:
@@ -47,7 +47,7 @@ def require_none(
         _require_unchanged(directory, lock, content, _SETTLED_AFTER, meanwhile)
 
 
-def is_a_rivals(content: bytes, ours: lockfile.Owner) -> bool:
+def names_a_rival(content: bytes, ours: lockfile.Owner) -> bool:
     """Whether it names another broker, which our lock may not keep out."""
     other = lockfile.named_in(content)
     return bool(other and (other.shared or ours.shared) and not is_this_process(other))
@@ -70,5 +70,5 @@ def _require_unchanged(
     rival = lockfile.Held(directory, _system.user(), lockfile.named_in(found))
     raise Unavailable(
         f"{directory} is already owned by {rival}, which shares this filesystem but not its locks;"
-        f" {_CURE}"
+        f" {_ADVICE}"
     )

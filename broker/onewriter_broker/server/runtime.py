@@ -39,7 +39,7 @@ class Runtime:
         self._private_prefix = self._prefix = f"{digest}-"
         self._token = os.urandom(4).hex()
         self._serial = itertools.count()
-        self._complaint = ""
+        self._logged_error = ""
         self.log = os.path.join(self.directory, f"{digest}.log")
         _remove_old_logs(self.directory)
         _remove_sockets(self.directory, self._prefix)
@@ -69,9 +69,9 @@ class Runtime:
                 raise OSError(f"--socket-dir keeps them in {self._socket_dir}")
             _make_shared(shared)
         except OSError as error:
-            if self._complaint != str(error):
+            if self._logged_error != str(error):
                 _log.warning("a client in another container can't see the sockets: %s", error)
-            self._complaint = str(error)
+            self._logged_error = str(error)
         else:
             _log.info("the sockets move to %s, for a client in another container", shared)
             self._move(shared, "")

@@ -15,15 +15,15 @@ Status = dict[str, Any]
 Found = tuple[lockfile.Held, Status]
 
 _AT_ONCE = 16
-_REST = 20  # a walk is repeated only after this many times as long as it took
+_WALK_BACKOFF = 20  # a walk is repeated only after this many times as long as it took
 _QUICK_WALK = 0.05
 
 _T = TypeVar("_T")
 
 
-def ask(directory: str, patience: float) -> Found | None:
+def ask(directory: str, timeout: float) -> Found | None:
     """The broker that serves a directory and its status, or None if there is none."""
-    give_up = time.monotonic() + patience
+    give_up = time.monotonic() + timeout
     while held := lockfile.find(directory):
         control, left = held.socket(), give_up - time.monotonic()
         if control and (status := exchange(control, (wire.STATUS, wire.PROTOCOL), left)):
@@ -63,9 +63,9 @@ def for_each(directories: list[str], do: Callable[[str], _T | None]) -> tuple[li
 class Survey:
     """For looking again and again. It spends little of its time walking a large tree."""
 
-    def __init__(self, root: str, patience: float) -> None:
+    def __init__(self, root: str, timeout: float) -> None:
         self._root = root
-        self._patience = patience
+        self._timeout = timeout
         self._below: list[str] = []
         self._walk_at = 0.0
 
@@ -74,7 +74,7 @@ class Survey:
         if below and (began := time.monotonic()) >= self._walk_at:
             self._below = sorted(roots_below(self._root))
             took = time.monotonic() - began
-            self._walk_at = began + _REST * took if took > _QUICK_WALK else 0.0
+            self._walk_at = began + _WALK_BACKOFF * took if took > _QUICK_WALK else 0.0
         directories = self._below if own else [self._root, *self._below]
         answers, failures = for_each(directories, self._ask)
         statuses = {self._root: own, **dict(answers)} if own else dict(answers)
@@ -90,5 +90,5 @@ class Survey:
         }
 
     def _ask(self, directory: str) -> tuple[str, Status] | None:
-        found = ask(directory, self._patience)
+        found = ask(directory, self._timeout)
         return (directory, found[1]) if found else None

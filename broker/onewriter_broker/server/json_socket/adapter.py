@@ -62,11 +62,11 @@ class Adapter:
         soon = self._files.call_soon
         return LocalPort(
             port,
-            lambda name, message: soon(partial(self._hear, name, message)),
-            lambda closed: soon(partial(self._lose, closed)),
+            lambda name, message: soon(partial(self._on_message, name, message)),
+            lambda closed: soon(partial(self._on_port_closed, closed)),
         )
 
-    def patience(self) -> float:
+    def timeout(self) -> float:
         """How long the thread may sleep on the router's descriptor."""
         if self.router.has_message():
             return 0.0
@@ -74,7 +74,7 @@ class Adapter:
 
     def advance(self) -> None:
         self._receive()
-        self._pass_on()
+        self._dispatch()
         self.router.flush()
         while self._to_ring:
             self._to_ring.pop().ring()
@@ -108,14 +108,14 @@ class Adapter:
             raise sqlite3.InterfaceError("a request is one frame; nothing was applied")
         write = messages.read(received.frames[0].bytes)
         path = self._files.resolve(write.path)
-        _require_place(path)
+        _require_openable(path)
         if not write.body:  # no records
             self.router.send(received.envelope, messages.reply(wire.EMPTY_SUCCESS), lambda: None)
             return
         if self._in_flight[received.peer] >= 2 * limits.max_in_flight:
-            raise _over(path, "is one too many in flight (--max-in-flight)")
+            raise _over_limit(path, "is one too many in flight (--max-in-flight)")
         if self._bytes[path] and self._bytes[path] + len(write.body) > limits.max_queued:
-            raise _over(path, "found the queue full (--max-queued)")
+            raise _over_limit(path, "found the queue full (--max-queued)")
         self._in_flight[received.peer] += 1
         self._bytes[path] += len(write.body)
         deadline = time.monotonic() + write.timeout
@@ -124,7 +124,7 @@ class Adapter:
             JsonRequest(write, received.envelope, received.pid(), deadline, arrival)
         )
 
-    def _pass_on(self) -> None:
+    def _dispatch(self) -> None:
         """In order of arrival, and asking once for each file, so that none overtakes another."""
         waiting, self._waiting = self._waiting, []
         ports: dict[tuple[str, int], Port | None] = {}
@@ -161,7 +161,7 @@ class Adapter:
             self._by_name[link.name] = link
         return link
 
-    def _hear(self, name: bytes, message: wire.Message) -> None:
+    def _on_message(self, name: bytes, message: wire.Message) -> None:
         if (link := self._by_name.get(name)) is None:
             return
         if message[0] == wire.WELCOME:
@@ -179,7 +179,7 @@ class Adapter:
                 self._fail(request, message[1])
             link.port.post(name, None)
 
-    def _lose(self, port: LocalPort) -> None:
+    def _on_port_closed(self, port: LocalPort) -> None:
         """A worker has ended. What it has certainly not applied goes to the next one."""
         for link in [link for link in self._links.values() if link.port is port]:
             for request in self._drop(link):
@@ -221,14 +221,14 @@ def _reduce(counter: Counter[_K], key: _K, amount: int) -> None:
         del counter[key]
 
 
-def _require_place(path: str) -> None:
+def _require_openable(path: str) -> None:
     if os.path.isdir(path):
         raise sqlite3.OperationalError(f"unable to open {path}: it is a directory")
     if not os.path.isdir(directory := os.path.dirname(path)):
         raise sqlite3.OperationalError(f"unable to open {path}: there is no directory {directory}")
 
 
-def _over(path: str, reason: str) -> LimitExceeded:
+def _over_limit(path: str, reason: str) -> LimitExceeded:
     return LimitExceeded(f"a request to {path} {reason}; nothing was applied")
 
 

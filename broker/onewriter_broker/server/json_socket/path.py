@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from onewriter import _system
 from onewriter_broker.server.ports.interface import BACKLOG
 
-_TURN_PATIENCE = 2.0
+_LOCK_TIMEOUT = 2.0
 
 
 class SocketPath:
@@ -23,7 +23,7 @@ class SocketPath:
         if _system.WINDOWS:
             raise OSError("--json-socket is not available on Windows; use `onewriter sql --param`")
         try:
-            with self._turn(), closing(socket.socket(socket.AF_UNIX)) as listener:
+            with self._directory_locked(), closing(socket.socket(socket.AF_UNIX)) as listener:
                 self._remove_if_dead()
                 listener.bind(self.path)
                 os.chmod(self.path, 0o600)  # nobody can connect before `listen`
@@ -47,11 +47,11 @@ class SocketPath:
                 os.unlink(self.path)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _directory_locked(self) -> Iterator[None]:
         """Of two brokers that start together, one would take the other's new socket for dead."""
         parent = os.open(os.path.dirname(self.path), os.O_RDONLY | os.O_NONBLOCK)
         try:
-            give_up = time.monotonic() + _TURN_PATIENCE  # a broker has it for only a moment
+            give_up = time.monotonic() + _LOCK_TIMEOUT  # a broker has it for only a moment
             while not _system.try_lock(parent) and time.monotonic() < give_up:
                 time.sleep(0.01)
             yield

@@ -40,7 +40,7 @@ class Router:
         self.path = SocketPath(path)
         self.unsent: dict[bytes, deque[tuple[list[bytes], Callable[[], None]]]] = {}
         self._new_name = new_name
-        self._complaint = ""
+        self._logged_error = ""
         descriptor = self.path.listen()
         # With no MAXMSGSIZE: libzmq would hang up on a long message, and its sender learn nothing.
         self._socket = context.socket(zmq.ROUTER)
@@ -73,22 +73,22 @@ class Router:
 
     def flush(self) -> None:
         for peer, replies in list(self.unsent.items()):
-            while replies and self._offer(peer, replies[0][0]):
+            while replies and self._try_send(peer, replies[0][0]):
                 replies.popleft()[1]()
             if not replies:
                 del self.unsent[peer]
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Listen again, if the socket's file was deleted."""
         if not self.path.is_ours():
             try:
                 self._adopt(self.path.listen())
-                self._complaint = ""
+                self._logged_error = ""
                 _log.warning("%s was deleted; listening there again", self.path.path)
             except OSError as error:
-                if self._complaint != str(error):
+                if self._logged_error != str(error):
                     _log.error("%s", error)
-                self._complaint = str(error)
+                self._logged_error = str(error)
 
     def close(self) -> None:
         self.flush()
@@ -99,7 +99,7 @@ class Router:
         self._socket.set(zmq.USE_FD, descriptor)
         self._socket.bind(f"ipc://{self._new_name()}")  # with USE_FD, this is only a name
 
-    def _offer(self, peer: bytes, frames: list[bytes]) -> bool:
+    def _try_send(self, peer: bytes, frames: list[bytes]) -> bool:
         """False if the client has too much to read already."""
         try:
             libzmq.send(self._socket, peer, _MORE)

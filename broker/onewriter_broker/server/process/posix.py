@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onewriter_broker.server.control import Server
 
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_PASSED_ON = {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_FORWARDED = {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT}
 _DESCRIPTORS = 65536, 24576, 10240, 4096, 1024  # macOS has a limit below its hard one
 
@@ -23,7 +23,7 @@ _log = logging.getLogger("onewriter")
 
 def hold_signals(*, with_command: bool = False) -> set[signal.Signals]:
     """Call before any thread is started, so that only `Process` is given these."""
-    held = _ENDING | (_PASSED_ON | {signal.SIGCHLD} if with_command else set())
+    held = _ENDING | (_FORWARDED | {signal.SIGCHLD} if with_command else set())
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         held.remove(signal.SIGHUP)  # under nohup
     # macOS discards a SIGCHLD that has no handler, even while it is blocked.
@@ -51,13 +51,13 @@ class Process:
         self._mutex = threading.Lock()
         server.on_stop = self._stop
 
-    def start_command(self, command: Sequence[str], environment: dict[str, str]) -> None:
+    def start_command(self, command: Sequence[str]) -> None:
         """If it can't be started, the broker leaves with the status that a shell would give."""
         try:
             self._child = os.posix_spawnp(
                 command[0],
                 list(command),
-                environment,
+                os.environ,
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
@@ -69,25 +69,27 @@ class Process:
     def run(self) -> int:
         """Serve until told to stop or the command ends, and return the exit status."""
         _allow_many_descriptors()
-        threading.Thread(target=self._listen, name="onewriter-signals", daemon=True).start()
-        _tell_systemd("READY=1")
+        threading.Thread(
+            target=self._wait_for_signals, name="onewriter-signals", daemon=True
+        ).start()
+        _tell_systemd_ready()
         self._server.run()
         if self._child:
             self._ended.wait()
         return int(self._server.lost_directory) if self._status is None else self._status
 
     def _stop(self) -> None:
-        if not self._pass_on(signal.SIGTERM):
+        if not self._forward(signal.SIGTERM):
             self._server.leave()
 
-    def _listen(self) -> None:
+    def _wait_for_signals(self) -> None:
         while True:
             number, sent_by_process = _next_signal(self._signals)
             if number == signal.SIGCHLD:
-                self._collect()
+                self._reap_child()
             elif self._child and number in _FROM_TERMINAL and not sent_by_process:
                 pass  # the terminal has sent it to the command as well
-            elif not self._pass_on(number) and number in _ENDING:
+            elif not self._forward(number) and number in _ENDING:
                 self._server.call_soon(self._leave)
 
     def _leave(self) -> None:
@@ -95,13 +97,13 @@ class Process:
         self._server.leave(at_once=self._asked)
         self._asked = True
 
-    def _pass_on(self, number: int) -> bool:
+    def _forward(self, number: int) -> bool:
         with self._mutex:
             if self._child:
                 os.kill(self._child, number)
             return bool(self._child)
 
-    def _collect(self) -> None:
+    def _reap_child(self) -> None:
         with self._mutex:
             pid, status = os.waitpid(self._child, os.WNOHANG) if self._child else (0, 0)
             if pid:
@@ -134,7 +136,7 @@ def _allow_many_descriptors() -> None:
             return
 
 
-def _tell_systemd(state: str) -> None:
+def _tell_systemd_ready() -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier:
-            notifier.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
+            notifier.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 assert sys.platform == "win32"
 
-_LOCK_PATIENCE = 30.0
+_LOCK_TIMEOUT = 30.0
 
 _log = logging.getLogger("onewriter")
 
@@ -30,7 +30,7 @@ def hold_signals(*, with_command: bool = False) -> set[signal.Signals]:
 def detach(directory: str, lock: int) -> int | None:
     """Take the lock that our starter now lets go of. None if another broker got it first."""
     os.write(1, b"\n")
-    give_up = time.monotonic() + _LOCK_PATIENCE
+    give_up = time.monotonic() + _LOCK_TIMEOUT
     while (taken := lockfile.acquire(directory)) is None:
         held = lockfile.inspect(directory)
         if (held and held.owner) or time.monotonic() > give_up:
@@ -49,15 +49,15 @@ class Process:
         for number in signals:
             signal.signal(number, lambda *_: server.call_soon(self._leave))
 
-    def start_command(self, command: Sequence[str], environment: dict[str, str]) -> None:
+    def start_command(self, command: Sequence[str]) -> None:
         try:
-            self._child = windows_commands.start(command, environment)
+            self._child = windows_commands.start(command, dict(os.environ))
         except (OSError, ValueError) as error:
             self._status = 127 if isinstance(error, FileNotFoundError) else 126
             _log.error("can't run %s: %s", command[0], getattr(error, "strerror", error))
             self._server.leave()
         else:
-            threading.Thread(target=self._outlive, args=(self._child,), daemon=True).start()
+            threading.Thread(target=self._leave_after, args=(self._child,), daemon=True).start()
 
     def run(self) -> int:
         self._server.run()
@@ -65,12 +65,15 @@ class Process:
             return windows_commands.status_of(self._child)
         return int(self._server.lost_directory) if self._status is None else self._status
 
-    def _outlive(self, child: "subprocess.Popen[bytes]") -> None:
+    def _leave_after(self, child: "subprocess.Popen[bytes]") -> None:
         child.wait()
         self._server.call_soon(self._server.leave)
 
     def _stop(self) -> None:
-        self._child.terminate() if self._child else self._server.leave()
+        if self._child:
+            self._child.terminate()
+        else:
+            self._server.leave()
 
     def _leave(self) -> None:
         if self._child is None:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from typing import Any, NamedTuple
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _MARK = "\nonewriter's answer: "  # a `sitecustomize` may print too
 
 # Python 2 must be able to answer this, so that it can be told that it is too old.
@@ -69,10 +69,10 @@ def _ask(path: str, code: str, *arguments: str) -> Any:
             [path, "-E", "-s", "-c", program, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        raise Unusable(f"{path} did not answer in {_PATIENCE:g} s; is it a Python?") from None
+        raise Unusable(f"{path} did not answer in {_TIMEOUT:g} s; is it a Python?") from None
     output = done.stdout.decode(errors="replace").replace("\r\n", "\n")
     try:
         return json.loads(output.rpartition(_MARK)[2].partition("\n")[0] * (_MARK in output))

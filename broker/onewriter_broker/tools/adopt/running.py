@@ -13,7 +13,7 @@ from onewriter._system.spelling import real_path
 
 STARTUP = os.path.abspath(os.path.join(__file__, "..", "..", "..", "startup"))
 
-_STARTING_PATIENCE = 30.0
+_START_TIMEOUT = 30.0
 _OWN_VARIABLES = {
     f"ONEWRITER_{name}" for name in ("DIRECTORIES", "PACKAGES", "PYTHON", "EXCLUDE", "JSONL")
 }
@@ -28,8 +28,8 @@ def run_if_simple(arguments: list[str]) -> None:
     if os.path.isdir(arguments[0]) and os.pathsep not in root:
         with suppress(OSError, ValueError, sqlite3.Error):
             os.environ.update(environment(root))
-            join_broker(root)
-            become(arguments[2:])
+            ensure_broker(root)
+            exec_command(arguments[2:])
 
 
 def packages() -> list[str]:
@@ -44,8 +44,8 @@ def environment(
 ) -> dict[str, str]:
     """The variables that `startup/sitecustomize.py` reads. An outer `run`'s stay in force."""
     variables = {
-        "PYTHONPATH": _before("PYTHONPATH", STARTUP),
-        "ONEWRITER_DIRECTORIES": _before("ONEWRITER_DIRECTORIES", root),
+        "PYTHONPATH": _prepended("PYTHONPATH", STARTUP),
+        "ONEWRITER_DIRECTORIES": _prepended("ONEWRITER_DIRECTORIES", root),
         "ONEWRITER_PACKAGES": os.pathsep.join(packages()),
         "ONEWRITER_PYTHON": sys.executable,
     }
@@ -57,14 +57,14 @@ def environment(
     return variables
 
 
-def join_broker(root: str) -> None:
+def ensure_broker(root: str) -> None:
     if lockfile.find(root) is None:
         from onewriter._protocol import starting
 
-        starting.start(root, time.monotonic() + _STARTING_PATIENCE)
+        starting.start(root, time.monotonic() + _START_TIMEOUT)
 
 
-def become(command: Sequence[str]) -> None:
+def exec_command(command: Sequence[str]) -> None:
     """The command takes this process's place, and so gets its signals and gives its status."""
     import signal
 
@@ -77,6 +77,6 @@ def become(command: Sequence[str]) -> None:
     os.execvp(command[0], list(command))
 
 
-def _before(variable: str, first: str) -> str:
+def _prepended(variable: str, first: str) -> str:
     others = os.environ[variable].split(os.pathsep) if os.environ.get(variable) else []
     return os.pathsep.join(dict.fromkeys([first, *others]))

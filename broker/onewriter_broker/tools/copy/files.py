@@ -44,7 +44,7 @@ class FileCopy:
             try:
                 system.give_to_owner(link, status)
                 system.set_link_times(link, status)
-                self._retire_database()
+                self._clear_old_database()
                 patiently(lambda: os.replace(link, self.dest))
             finally:
                 with contextlib.suppress(FileNotFoundError):
@@ -92,7 +92,7 @@ class FileCopy:
                 return Refreshed(copied=False)
         if self.dry_run:
             return Refreshed(copied=True)
-        metadata.let_the_clock_move(status)
+        metadata.wait_for_mtime_tick(status)
         with Partial(self.dest) as copy:
             length = self._copy_bytes(file, copy, status.st_size)
             notes = []
@@ -106,7 +106,7 @@ class FileCopy:
                 copy.file.truncate(whole)
                 notes.append(f"left out an unfinished last line of {length - whole} bytes")
             self._keep_metadata(copy, status)
-            self._retire_database()
+            self._clear_old_database()
             copy.publish(overwrite=True)
         return Refreshed(copied=True, notes=notes)
 
@@ -134,7 +134,7 @@ class FileCopy:
             return Refreshed(copied=False)
         if self.dry_run:
             return Refreshed(copied=True)
-        metadata.let_the_clock_move(status)
+        metadata.wait_for_mtime_tick(status)
         with Partial(self.dest) as copy:
             pages.copy_pages(self.source, copy, self.progress)
             # Commits in a WAL leave no mark on the main file, so only the pages can tell.
@@ -159,7 +159,7 @@ class FileCopy:
         metadata.keep_access(copy.path, status)
         metadata.keep_times(copy.path, status)
 
-    def _retire_database(self) -> None:
+    def _clear_old_database(self) -> None:
         """Where the last copy was a database, and the new one is not."""
         if self.existing is not None and headers.is_database(self.dest):
             replacing.check_destination(self.dest, overwrite=True)

@@ -56,7 +56,7 @@ def check_destination(dest: str, *, overwrite: bool) -> None:
 def clear_sidecars(dest: str) -> None:
     """Remove the sidecars of `dest` and lose none of its data. Call `check_destination` first."""
     if headers.is_database(dest) and os.access(dest, os.W_OK):
-        _fold_in_log(dest)
+        _checkpoint(dest)
         _refuse_if_open(dest)
     had_log = headers.has_log(dest)
     for suffix in names.SIDECARS:
@@ -66,7 +66,7 @@ def clear_sidecars(dest: str) -> None:
         system.sync_directory(os.path.dirname(dest))
 
 
-def _fold_in_log(dest: str) -> None:
+def _checkpoint(dest: str) -> None:
     """So that the old database is whole by itself, should we fail before replacing it.
 
     Its exclusive lock also finds users that `is_open` can't see, such as those on other hosts.

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -38,6 +39,33 @@ def test_stopping_finishes_what_was_accepted_and_leaves_a_whole_file(home, serve
     assert (home / "a.db-wal").stat().st_size == 0
     assert not (home / lockfile.NAME).exists()
     assert column(path, VALUES) == ["held", "queued"]
+
+
+def test_a_transaction_that_commits_during_a_stop_outlasts_a_spoiled_group(home, serve):
+    broker, path = serve(), home / "a.db"
+
+    def commit():
+        with first.transaction() as tx:
+            tx.execute(INSERT, (2,))
+
+    with (
+        onewriter.connect(path, autostart=False) as holder,
+        onewriter.connect(path, autostart=False) as first,
+        onewriter.connect(path, autostart=False) as second,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        holder.script("CREATE TABLE t(v UNIQUE); INSERT INTO t VALUES (1)")
+        with holder.transaction():
+            committed = pool.submit(commit)
+            eventually(lambda: file_status(path)["queued"] == 1)
+            spoiler = second.submit("INSERT OR ROLLBACK INTO t VALUES (1)")
+            eventually(lambda: file_status(path)["queued"] == 2)
+            broker.process.terminate()
+            eventually(lambda: status(home)["stopping"])
+        committed.result()
+        with pytest.raises(sqlite3.IntegrityError):
+            spoiler.result()
+    assert column(path, VALUES) == [1, 2]
 
 
 def test_a_second_serve_says_who_owns_the_directory(home, serve):

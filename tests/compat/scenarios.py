@@ -382,6 +382,28 @@ def one_create_after_another_meets_the_schema_as_it_is():
         _show(db.execute, sql)
 
 
+def a_create_that_needs_no_lock_gets_past_a_holder():
+    a, b = _connect(timeout=0), _connect()
+    for name, again in ("u", "IF NOT EXISTS u"), ("w", "w"):
+        a.execute(f"CREATE TABLE {name}(v)")
+        b.execute("BEGIN IMMEDIATE")
+        _show(a.execute, f"CREATE TABLE {again}(other)")
+        b.rollback()
+
+
+def a_cached_statement_that_no_longer_compiles_does_not_lock_its_transaction_out():
+    a, b = _connect(), _connect()
+    copy, fill = "CREATE TABLE u AS SELECT * FROM t", "INSERT INTO u VALUES (1, round(1.5))"
+    a.execute(copy)
+    for sql in copy, fill, fill:
+        a.execute("BEGIN")
+        _show(a.execute, sql)
+        _show(a.execute, "UPDATE t SET n = n + 1")
+        a.commit()
+        b.execute("DROP TABLE IF EXISTS u" if sql is fill else "SELECT 1").fetchall()
+    _show(a.execute, ROWS)
+
+
 def a_signals_handler_commits_between_statements():
     a, commits = _connect(), []
 

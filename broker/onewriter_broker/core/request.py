@@ -42,7 +42,7 @@ class Request(request.Request):
     """A request at the broker, from when it is accepted until it is answered."""
 
     __slots__ = (
-        *("client", "arrived", "state", "outcome", "wrote", "rowid", "held", "alone"),
+        *("client", "arrived", "state", "outcome", "wrote", "rowid", "held", "alone", "late"),
         *("cancelled", "failure", "delayed"),
     )
 
@@ -66,6 +66,7 @@ class Request(request.Request):
         self.rowid = 0  # the client's, before it ran
         self.held: Transaction | None = None  # the transaction that it begins or ends
         self.alone = False  # it must be the first of its group
+        self.late = False  # it was queued after the broker began to leave
         self.cancelled = False
         self.failure = b""  # the answer if a failed commit turns out not to have applied it
         self.delayed = 0.0  # by turns that were reserved and not used

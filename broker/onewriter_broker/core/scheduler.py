@@ -83,6 +83,7 @@ class Scheduler:
             elif request.op == wire.CLOSE and self.holder.is_held_by_another(client):
                 self.sessions.answer(request, wire.EMPTY_SUCCESS)  # it wasn't the last, after all
                 continue
+            request.late = supervisor.leave_by != NEVER
             if request.deadline < supervisor.soonest:
                 supervisor.soonest = request.deadline
             if request.options is None:
@@ -123,11 +124,10 @@ class Scheduler:
 
     @property
     def finished(self) -> bool:
-        supervisor = self.supervisor
-        if supervisor.leave_by == NEVER or self.group.open or self.holder.current:
+        leave_by = self.supervisor.leave_by
+        if leave_by == NEVER or self.group.open or self.holder.current:
             return False
-        late = not self.queue or self.queue[0].arrived > supervisor.left_at
-        return late or self._clock() >= supervisor.leave_by
+        return not self.queue or self.queue[0].late or self._clock() >= leave_by
 
     def say_goodbye(self) -> None:
         """Tell each client that what has no reply was not applied."""
@@ -190,8 +190,7 @@ class Scheduler:
         return None if self._begin(queue[0], now) else 0.0
 
     def _admits(self, request: Request, now: float) -> bool:
-        late = request.arrived > self.supervisor.left_at
-        if late or request.state is IN_DOUBT or request.op == wire.BORROW:
+        if request.late or request.state is IN_DOUBT or request.op == wire.BORROW:
             return False
         if not self.group.members:
             return True

@@ -47,7 +47,7 @@ class Supervisor:
         self.charge = statistics.charge
         self.soonest = NEVER  # no queued request's deadline is earlier
         self.probe_at = 0.0
-        self.left_at = self.leave_by = NEVER  # what comes after the first is for the next broker
+        self.leave_by = NEVER
         self.obstacle = ""  # why the store can't begin
         self._path = path
         self._port = port
@@ -81,9 +81,8 @@ class Supervisor:
         self.obstacle = str(cause)
 
     def leave(self, *, patient: bool, at_once: bool) -> None:
-        now, limit = self._clock(), 0.0 if at_once else self._hold_timeout
-        self.left_at = min(self.left_at, now)
-        self.leave_by = min(self.leave_by, now + limit)
+        limit = 0.0 if at_once else self._hold_timeout
+        self.leave_by = min(self.leave_by, self._clock() + limit)
         if not patient:
             self._patience = min(self._patience, _SILENCE_WHEN_LEAVING)
 

@@ -183,6 +183,10 @@ class Executor:
             locally(cursor, statement, parameters[0])
         except sqlite3.OperationalError as error:
             if str(error).startswith(_LOCKED) and statement.route is WRITE:
+                self.read_schema()
+                if statement.verb == "CREATE" and not self.written_by(statement):
+                    self.read_locally(cursor, statement, parameters[0])  # it needs no lock
+                    return
                 self.require_compiles(statement)  # SQLite finds these out before it waits
                 if parameters[0] is not None:
                     values.bind(statement, parameters[0])
@@ -220,8 +224,13 @@ class Executor:
         if not statement.is_change:
             self._databases.schema_may_change()
         first = not transaction.wrote_locally
+        fresh = (first or transaction.borrower.unused) and not transaction.writing
+        # A statement that compiles may take the lock, even if it then finds the schema changed.
+        invalid = local.compile_error(statement) if fresh and local.in_transaction else None
         transaction.writing += 1
         try:
+            if invalid:
+                raise invalid
             transaction.counters.catch_up()
             local.unlock()
             transaction.wrote_locally = True
@@ -235,8 +244,8 @@ class Executor:
                 read_ahead(arguments[0])  # it commits only after its last row
                 transaction.renew_fetched()
         except sqlite3.Error as error:
-            fresh = first or transaction.borrower.unused
-            if fresh and transaction.writing == 1 and self._took_no_lock(statement, error):
+            unbound = isinstance(error, sqlite3.ProgrammingError | sqlite3.InterfaceError)
+            if fresh and (invalid or unbound or str(error) == _LOCKED):  # so it took no lock
                 transaction.wrote_locally = not first
                 transaction.borrower.give_back_unused()
             raise
@@ -299,11 +308,6 @@ class Executor:
     def _is_own(self) -> bool:
         need = self._databases.need() or self._settings.need()
         return bool(need and need.strict)
-
-    def _took_no_lock(self, statement: Statement, error: sqlite3.Error) -> bool:
-        unbound = isinstance(error, sqlite3.ProgrammingError | sqlite3.InterfaceError)
-        locked = str(error) == _LOCKED
-        return unbound or locked or self._local.compile_error(statement) is not None
 
     def _in_a_transaction(self, send: Callable[[], Outcome]) -> Outcome:
         """What half-read cursors have shown is checked, and the write made, in one turn."""

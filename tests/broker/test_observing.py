@@ -63,13 +63,13 @@ def test_doctor_names_each_problem(home):
     live_files.break_a_page(home / "damaged")
     (home / "locked").chmod(0o444)
     (home / "text.db").write_text("not a database" * 100)
-    (home / "log.jsonl").write_bytes(b'1\n{"cut\nNaN\n"\xff"\n5\n')
+    (home / "log.JSONL").write_bytes(b'1\n{"cut\nNaN\n"\xff"\n5\n')
     with live_files.holding(home / "ghost"), live_files.holding(home / "swollen"):
         (home / "ghost-wal").unlink()
         os.truncate(home / "swollen-wal", 70 << 20)
         found = findings(home, 1)
-    assert sorted(found) == ["damaged", "ghost-wal", "locked", "log.jsonl", "swollen", "text.db"]
-    assert "line 2, 3, 4" in found["log.jsonl"]
+    assert sorted(found) == ["damaged", "ghost-wal", "locked", "log.JSONL", "swollen", "text.db"]
+    assert "line 2, 3, 4" in found["log.JSONL"]
     assert re.search(r"deleted, and pid \d+", found["ghost-wal"])
 
 

@@ -281,8 +281,9 @@ def test_a_senseless_destination_is_refused(db, dest, name):
     assert listing(db.parent) == before
 
 
-def test_only_abandoned_partial_files_are_cleared_up(db, dest, monkeypatch):
-    abandoned = dest.with_name(".onewriter.partial-" + "0" * 16)
+@pytest.mark.parametrize("ending", ["0" * 16, "k_3xq9zv"])
+def test_only_abandoned_partial_files_are_cleared_up(db, dest, monkeypatch, ending):
+    abandoned = dest.with_name(".onewriter.partial-" + ending)
     abandoned.touch()
     snapshot(db, dest)
     assert abandoned.exists()

@@ -200,9 +200,9 @@ def test_a_dropped_connection_warns_of_an_unread_error(db, path):
     other.submit("DELETE FROM nope")
     other.execute(INSERT, (1,))
     with pytest.warns(RuntimeWarning, match="no such table"):  # noqa: PT031
-        if courier := other._driver._courier:
-            courier.join()
-        del other, courier
+        if sender := other._driver._sender:
+            sender.join()
+        del other, sender
         gc.collect()
 
 

@@ -10,7 +10,7 @@ _BROKERS = re.compile(
     r"\.onewriter\.(lock|sockets(-wanted)?|(appends|enabled|wal)-[0-9a-f]{16}(\.new)?)"
 )
 _KEPT = re.compile(r"\.(quarantined|before-restore)-\d{8}T\d{6}")
-_PARTIAL = re.compile(r"\.onewriter\.partial-[0-9a-f]{16}")
+_PARTIAL = re.compile(r"\.onewriter\.partial-([0-9a-f]{16}|[a-z0-9_]{8})")  # ours, or mkstemp's
 
 
 def without_sidecar_suffix(path: str) -> str | None:

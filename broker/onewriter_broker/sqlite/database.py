@@ -251,14 +251,14 @@ class Database:
         self._opened = self._unvetted = None
         self.sealed = True
         self._direct_writers.released(self._clock())
-        opened.worn |= opened.drop_in.settings.permanent
+        opened.dirty |= opened.drop_in.settings.permanent
         if opened.runner.met_damage:
             opened.runner.met_damage, self._lifecycle.met_damage = False, True
         try:
             opened.file.db.set_busy_timeout(0)  # outside a group, the scheduler does the waiting
             opened.runner.reset()
         except apsw.Error:
-            opened.worn = True
+            opened.dirty = True
 
     def _failed_commit(self, opened: Opened, error: Exception, *, certain: bool) -> CommitFailed:
         opened.runner.met_damage |= suggests_damage(error)
@@ -273,7 +273,7 @@ class Database:
 
     def _vacuum(self, opened: Opened, request: Request, supervisor: Supervisor) -> Result:
         """It changes no data, so it needs no receipt."""
-        opened.worn = True  # pages move, and a layout pragma would linger
+        opened.dirty = True  # pages move, and a layout pragma would linger
         try:
             opened.file.connection.run("ROLLBACK")
             opened.file.db.set_busy_timeout(0)

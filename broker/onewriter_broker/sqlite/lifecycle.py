@@ -64,7 +64,7 @@ class Opened:
         longest = 2 * max(settings.max_message, settings.max_result, 128 << 20)
         file.db.limit(apsw.SQLITE_LIMIT_LENGTH, min(longest, _LONGEST_VALUE))
         self.settled = not file.wal_size()
-        self.worn = False  # the connection is to be replaced
+        self.dirty = False  # the connection is to be replaced
         self.data_version: int | None = None
         self.schema_version: int | None = None
         self.ledger_is_stale = True
@@ -97,7 +97,7 @@ class Lifecycle:
     def current(self) -> Opened:
         """The connection to what is at the path now."""
         self._follow_path()
-        if self._opened and self._opened.worn:
+        if self._opened and self._opened.dirty:
             self.close()
         if self._opened is None:
             self._opened = self._open()
@@ -110,7 +110,7 @@ class Lifecycle:
         """`current`, but a file that was closed stays so, unless something has happened to it."""
         if self._opened is None and (self._is_as_left() or not signature(self._path)[0]):
             return None
-        if not look and self._opened and not self._opened.worn:
+        if not look and self._opened and not self._opened.dirty:
             return self._opened
         self._follow_path()
         return self.current() if signature(self._path)[0] else None
@@ -161,14 +161,14 @@ class Lifecycle:
     def take_back(self, *, repaired: bool) -> None:
         """A borrower has finished. It leaves the checkpoints to us."""
         if opened := self._opened:
-            opened.worn |= repaired  # an edited schema shows only to a new connection
+            opened.dirty |= repaired  # an edited schema shows only to a new connection
             try:
                 self.catch_up(opened, lent=True)
                 opened.file.count_borrowed_frames()
                 opened.file.note_origin()
                 opened.file.keep_headroom()
             except (apsw.Error, OSError, UnicodeDecodeError):
-                opened.worn = True
+                opened.dirty = True
         if repaired:
             self.health.check_again()
         self.wrote()
@@ -191,7 +191,7 @@ class Lifecycle:
             if opened.file.db.in_transaction:
                 opened.file.connection.run("ROLLBACK")
         except apsw.Error:
-            opened.worn = True
+            opened.dirty = True
         if opened.ledger:
             opened.ledger.rolled_back()
         if not opened.settled:
@@ -209,7 +209,7 @@ class Lifecycle:
         if suggests_damage(error):
             self.health.suspect()
         elif self._opened and isinstance(error, apsw.ReadOnlyError):
-            self._opened.worn = True  # its permissions may be mended
+            self._opened.dirty = True  # its permissions may be mended
 
     def confirm(self, client: bytes, floor: int) -> None:
         if self._opened and self._opened.ledger:
@@ -320,9 +320,9 @@ class Lifecycle:
         """Tried before the first write, and again on closing, when its users may have gone."""
         if self._wants_wal or not opened.file.wal:
             return
-        worn, opened.worn = opened.worn, True  # a failure may leave it between the two modes
+        dirty, opened.dirty = opened.dirty, True  # a failure may leave it between the two modes
         opened.file.leave_wal()
-        opened.worn = worn
+        opened.dirty = dirty
         if not opened.file.wal:
             _log.info("%s: switched from WAL to a rollback journal", self._path)
             self._kept_in_wal, opened.data_version = False, None

@@ -91,7 +91,7 @@ class Restoration:
         try:
             opened = lifecycle.current()
             lifecycle.health.cancel()
-            opened.worn = True
+            opened.dirty = True
             with closing(pages.connect(self._staged, "mode=ro&immutable=1")) as source:
                 db = opened.file.db
                 if source.execute(_LAYOUT).fetchall() != db.execute(_LAYOUT).fetchall():

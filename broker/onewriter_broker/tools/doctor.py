@@ -52,7 +52,7 @@ def examine(path: str) -> Iterator[Finding]:
         try:
             if isinstance(file, OSError):
                 raise file
-            if file.endswith((".jsonl", ".ndjson")) and not headers.is_database(file):
+            if file.lower().endswith((".jsonl", ".ndjson")) and not headers.is_database(file):
                 yield from _jsonl(file)
             elif file == path or file.endswith(".db") or headers.is_database(file):
                 databases += 1

@@ -74,7 +74,7 @@ class Driver(Writer):
         self._lease = 0.0
         self._followers: dict[int, tuple[Request | Until, threading.Lock]] = {}
         self._abandoned: list[int] = []
-        self._courier: threading.Thread | None = None
+        self._sender: threading.Thread | None = None
         self._target = ""  # where the path led when it was linked, if through a symbolic link
         self._fresh_until = self._awaited_at = 0.0
         self._closed = self._disowned = False
@@ -100,7 +100,7 @@ class Driver(Writer):
         """In a forked child: the sockets, and all that is in flight, belong to the parent."""
         self._mutex, self._thread = mutexes.Lock(), _EachThread()
         self._session = Session(self._session.path, {}, schema_check.answer)
-        self._channel = self._courier = None
+        self._channel = self._sender = None
         self._closed = self._disowned = True
 
     def complete(self, goal: Request | Until) -> None:
@@ -180,8 +180,8 @@ class Driver(Writer):
                 session.add(request, get_ident(), monotonic() + self._timeout)
             else:
                 self._serve(request, get_ident())
-            if self._courier is None:
-                self._start_courier()
+            if self._sender is None:
+                self._start_sender()
 
     def wait(self, request: Request) -> None:
         if not request.done:
@@ -278,9 +278,9 @@ class Driver(Writer):
             return
         if now - self._awaited_at > _STUCK_FOR:
             self._lose_link()
-        elif self._courier is None:
+        elif self._sender is None:
             with suppress(RuntimeError):  # the interpreter is exiting, which hangs up
-                self._start_courier()
+                self._start_sender()
 
     def _complete_apart(self, request: Request | None) -> None:
         if request is None or request.transaction or request.op in wire.BEGINNING:
@@ -317,11 +317,11 @@ class Driver(Writer):
         self._session.give_up("the connection was closed")
         self._wake_followers()
 
-    def _start_courier(self) -> None:
+    def _start_sender(self) -> None:
         # Not a daemon, so a program that exits first sees its writes through.
-        courier = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
-        courier.start()
-        self._courier = courier
+        sender = threading.Thread(target=self._deliver, name="onewriter", daemon=False)
+        sender.start()
+        self._sender = sender
 
     def _deliver(self) -> None:
         """Sees submitted requests through, resends included, while the caller does other things."""
@@ -329,7 +329,7 @@ class Driver(Writer):
             self.complete(Until(self._at_rest))
             with self._thread.inside, self._mutex:
                 if self._at_rest():
-                    self._courier = None
+                    self._sender = None
                     return
 
     def _at_rest(self) -> bool:
@@ -394,7 +394,7 @@ def _after_fork() -> None:
 
 
 def _at_exit() -> None:
-    """Report failed writes while warnings still work. The couriers have ended by now."""
+    """Report failed writes while warnings still work. The senders have ended by now."""
     for driver in list(_drivers):
         driver.confirm()
         if error := driver.take_unread():

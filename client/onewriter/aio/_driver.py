@@ -37,8 +37,8 @@ class LoopDriver(Driver, LoopWriter):
                 self._check_before(request)
             self._session.add(request, id(asyncio.current_task()), monotonic() + self._timeout)
             self._futures[request] = future
-            if self._courier is None:
-                self._start_courier()
+            if self._sender is None:
+                self._start_sender()
         if not self._flushing:
             self._flushing = True
             loop.call_soon(self._flush)
@@ -70,7 +70,7 @@ class LoopDriver(Driver, LoopWriter):
             self._settle()
             with self._thread.inside, self._mutex:
                 if self._at_rest() and not any(request.done for request in self._futures):
-                    self._courier = None
+                    self._sender = None
                     return
 
     def _settle(self) -> None:

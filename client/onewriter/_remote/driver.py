@@ -35,6 +35,7 @@ from onewriter._system.spinning import LONGEST_FOR_A_COMMIT, LONGEST_SPIN
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _LEASE, _LONG_LEASE = 0.3, 1.0  # a leader's, while it listens and while it connects
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
+_LINGER = 0.002  # a caller that has its results often submits more, and a new thread is dear
 _STUCK_FOR = 5.0  # how long bytes that nobody waits for may take to leave
 _PROCESS = os.urandom(8)
 _INTERRUPTED = "this signal handler has interrupted the connection, and can only make single writes"
@@ -327,6 +328,7 @@ class Driver(Writer):
         """Sees submitted requests through, resends included, while the caller does other things."""
         while True:
             self.complete(Until(self._at_rest))
+            sleep(_LINGER)
             with self._thread.inside, self._mutex:
                 if self._at_rest():
                     self._sender = None

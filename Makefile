@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.product
 	$(BIN)/python examples/task_board.py
 
-# Without Node's packages, the one test that needs them is skipped. The tests start thousands of
+# Without Node's packages, the one test that needs them is skipped. The tests start many
 # processes, each of which would compile the source anew where PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.tools
 	-@if command -v npm >/dev/null; then $(MAKE) --silent node; fi

@@ -113,8 +113,7 @@ class Group:
         answer = self._sessions.answer
         for request in members:
             answer(request, request.outcome)
-        sync = took if took < self.commit_took else self.commit_took
-        self.commit_delay.committed(members, now, sync)
+        self.commit_delay.committed(members, now, min(took, self.commit_took))
 
     def undo(self) -> None:
         """Roll back, and have the members run again."""

@@ -74,9 +74,8 @@ class Holder:
 
     def route(self, request: Request, now: float) -> None:
         """Take a request that names a transaction. This never touches the store."""
-        client, held = request.client, self.current
-        names_it = held is not None and held.first.number == request.transaction
-        if held is None or not names_it or held.client is not client or held.borrows:
+        client = request.client
+        if (held := self.held_by(client, request.transaction)) is None or held.borrows:
             self._turn_down(request)
             return
         held.reserved = held.reserved and request.op == wire.ROLLBACK
@@ -110,8 +109,7 @@ class Holder:
             self.abort("another program wrote to the database while it waited for its turn", now)
             return
         held.seated, held.seated_at = True, now
-        if now > held.heard:
-            held.heard = now
+        held.heard = max(held.heard, now)
 
     def rerun(self, request: Request) -> None:
         """Run a whole transaction again, for its COMMIT or ROLLBACK that was undone as a member."""

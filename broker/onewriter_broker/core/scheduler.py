@@ -163,19 +163,15 @@ class Scheduler:
         self.statistics.charge(None)
         if group.open and (queue or not added or self._is_alone()):
             may_wait = group.members and not queue and not self._store.sealed
-            if (
-                may_wait
-                and now < (until := group.commit_delay.wait_until())
-                and now < group.full_at
-            ):
-                return min(until, group.full_at)
+            if may_wait and now < (until := min(group.commit_delay.wait_until(), group.full_at)):
+                return until
             group.commit()
         return 0.0
 
     def _open_group(self, now: float) -> float | None:
         """None if a group is now open. Otherwise, when to try again."""
         queue, group, resuming_until = self.queue, self.group, self.turns.resuming_until
-        if not queue or (self.supervisor.leave_by != NEVER and self.finished):
+        if not queue or self.finished:
             self.supervisor.obstacle = ""
             return NEVER
         if now < self._retry_at:

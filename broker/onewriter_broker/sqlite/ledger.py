@@ -80,8 +80,7 @@ class Ledger:
             yield from _parse(body)[2]
 
     def write(self, entries: list[Entry], keep_until: float) -> None:
-        if not self._established:
-            self._establish()
+        self._establish()
         now, wall, retention = self._clock(), time.time(), self.retention
         retention.expire(now)
         # The group takes over a row of ours that is spent, which saves a statement.

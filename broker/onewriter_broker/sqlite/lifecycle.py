@@ -12,7 +12,7 @@ from typing import Any
 import apsw
 
 from onewriter_broker.core.request import Request
-from onewriter_broker.core.store import Wait
+from onewriter_broker.core.store import NEVER, Wait
 from onewriter_broker.disk import openers
 from onewriter_broker.disk.open_files import FileClaim
 from onewriter_broker.settings import Settings
@@ -30,7 +30,6 @@ from onewriter_broker.sqlite.ledger import Ledger
 from onewriter_broker.sqlite.plans import Plans
 from onewriter_broker.sqlite.runner import Runner
 
-_NEVER = float("inf")
 _REST_AFTER = 1.0  # an idle database is tidied, and its WAL emptied, after this long
 _LOOK_EVERY = 0.1  # at the path, while the WAL could be laid over another file
 _WATCH_EVERY = 0.5  # for direct writers, while nobody writes through us
@@ -420,7 +419,7 @@ class Lifecycle:
 
     def _tend(self, now: float, idle_for: float) -> float:
         if self._opened is None:
-            return _NEVER
+            return NEVER
         due = self.checkpoints and self._opened.file.checkpoint_due
         resting = idle_for >= _REST_AFTER and now >= self._rest_at
         if (
@@ -433,7 +432,7 @@ class Lifecycle:
             self._claim.asked = False
             self._follow_path()
         if (opened := self._opened) is None:
-            return _NEVER
+            return NEVER
         if resting:
             self._rest(opened, now)
         elif due:
@@ -443,7 +442,7 @@ class Lifecycle:
         return min(self._rest_at, self._look_at) if opened.file.wal_size() else self._rest_at
 
     def _rest(self, opened: Opened, now: float) -> None:
-        untidy_in = opened.ledger.untidy_in() if opened.ledger else _NEVER
+        untidy_in = opened.ledger.untidy_in() if opened.ledger else NEVER
         if untidy_in <= 0:
             untidy_in = _REST_AFTER
             tidied = self._change_ledger(opened, lambda ledger: ledger.tidy(closing=False))

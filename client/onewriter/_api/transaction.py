@@ -54,8 +54,7 @@ class Transaction:
                 self._number = self._begin.number
             else:
                 self._number, self._depth = outer._number, outer._depth + 1
-                request = operations.savepoint_request(wire.SAVEPOINT, self._number, self._depth)
-                self._driver.call(request)
+                self._control(wire.SAVEPOINT)
                 outer._inner = weakref.ref(self)
             self._holders[self._thread] = weakref.ref(self)
             self._open = True
@@ -72,8 +71,7 @@ class Transaction:
     ) -> None:
         try:
             if kind is None:
-                op = wire.COMMIT if self._outer is None else wire.RELEASE
-                self._driver.call(operations.savepoint_request(op, self._number, self._depth))
+                self._control(wire.COMMIT if self._outer is None else wire.RELEASE)
             elif self._driver.usable:
                 op = wire.ROLLBACK_TO if self._outer else wire.ROLLBACK
                 self._driver.run(operations.undo(op, self._number, self._depth))
@@ -128,6 +126,9 @@ class Transaction:
             innermost = inner
         operation = operations.write_within(work, self._number, self._flags, innermost._depth)
         return self._driver.run(operation)
+
+    def _control(self, op: int) -> None:
+        self._driver.call(operations.savepoint_request(op, self._number, self._depth))
 
     def _leave(self) -> None:
         self._open = False

@@ -225,9 +225,7 @@ def decode_steps(body: bytes) -> tuple[Step, ...]:
         if type(step) is not tuple or len(step) != 3:
             raise Malformed("a step is a statement, its rows of parameters and a count to expect")
         sql, rows, expect = step
-        if type(sql) is not str or type(rows) is not tuple:
-            raise Malformed("a step's fields have the wrong types")
-        if expect is not None and type(expect) is not int:
+        if type(sql) is not str or type(rows) is not tuple or type(expect) not in (int, _NONE):
             raise Malformed("a step's fields have the wrong types")
         for row in rows:
             if type(row) is not tuple:

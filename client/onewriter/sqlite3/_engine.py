@@ -17,7 +17,7 @@ from onewriter.sqlite3._cursor import Cursor, Standard, columns_of, require_idle
 from onewriter.sqlite3._executor import BULK_LOAD, ONLY_MAIN, Executor
 from onewriter.sqlite3._local import signals
 from onewriter.sqlite3._local.settings import Need, Settings
-from onewriter.sqlite3._local.sqlite import LONGEST, Local, is_legacy
+from onewriter.sqlite3._local.sqlite import Local, is_legacy
 from onewriter.sqlite3._pragmas import Pragmas
 from onewriter.sqlite3._statement import (
     ATTACH,
@@ -95,7 +95,7 @@ class Engine:
 
     @signals.uninterrupted
     def execute(self, cursor: Cursor, sql: str, parameters: Any) -> None:
-        if (self.local.limits or len(sql) > LONGEST) and self.local.is_too_long(sql):
+        if self.local.is_too_long(sql):
             Standard.execute(cursor, Routed(sql), parameters)
         self._start(cursor)
         try:
@@ -173,8 +173,7 @@ class Engine:
         if self.closed:
             return
         transaction = self.transaction
-        if transaction.active or self.local.unlocked:
-            transaction.settle()
+        transaction.settle()
         if transaction.wrote_locally and self.local.unlocked and self.local.in_transaction:
             borrower = transaction.borrower
             complete = len(borrower.loans) == len(self.databases.brokered)

@@ -19,7 +19,6 @@ from onewriter.sqlite3._statement import Routed, Statement
 
 MAIN, TEMP = 0, 1
 AUTHORIZER = "an authorizer"
-LONGEST = 1_000_000_000  # of a statement, unless the program has set a limit
 
 _CHANGING = sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE
 # Python 3.10 can't remove one. This allows all, and has no Python code for Ctrl-C to strike in.
@@ -137,7 +136,7 @@ class Local:
         return hook
 
     def is_too_long(self, sql: str) -> bool:
-        longest = _Standard.getlimit(self.connection, _LIMIT_SQL_LENGTH) if self.limits else LONGEST
+        longest = _Standard.getlimit(self.connection, _LIMIT_SQL_LENGTH) if self.limits else 1e9
         return len(sql) > longest
 
     def describe(self, cursor: Cursor, columns: tuple[str, ...]) -> None:

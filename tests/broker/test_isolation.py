@@ -58,6 +58,28 @@ def test_a_failure_spoils_nothing_for_its_neighbours(db, path, wrecker):
     assert not rows(path, "SELECT * FROM child")
 
 
+@pytest.mark.parametrize("neighbours", [0, 1])
+@pytest.mark.parametrize(
+    "second_row_fails",
+    [
+        "INSERT INTO typed VALUES (1), ('x')",
+        "INSERT OR IGNORE INTO typed(rowid) VALUES (1), ('x')",
+        "INSERT INTO typed SELECT 1 UNION ALL SELECT value FROM json_each('[')",
+    ],
+)
+def test_a_statement_that_no_constraint_stops_leaves_no_rows(
+    db, path, second_row_fails, neighbours
+):
+    db.execute("CREATE TABLE typed(v INTEGER) STRICT")
+    with gathered(path, neighbours + 1):
+        good = [db.submit(INSERT, (value,)) for value in range(neighbours)]
+        bad = db.submit(second_row_fails)
+    with pytest.raises(sqlite3.DatabaseError):
+        bad.result()
+    assert len(column(path, VALUES)) == sum(each.result().rowcount for each in good) == neighbours
+    assert not rows(path, "SELECT * FROM typed")
+
+
 def test_foreign_keys_are_each_clients_own(db, path):
     db.execute("CREATE TABLE child(t REFERENCES t)")
     orphan = "INSERT INTO child VALUES (99)"

@@ -40,6 +40,13 @@ class _Failed(Exception):
         self.error, self.ran, self.wrote = error, ran, wrote
 
 
+def _may_have_left_rows(error: Exception) -> bool:
+    """SQLite 3.53 keeps a statement's earlier rows, uncounted, unless a constraint stopped it."""
+    code = code_of(error)
+    is_constraint = code & 0xFF == apsw.SQLITE_CONSTRAINT
+    return code == apsw.SQLITE_CONSTRAINT_DATATYPE or (code != 0 and not is_constraint)
+
+
 class Runner:
     def __init__(
         self, connection: Connection, executor: Executor, drop_in: DropIn, ledger: Ledger | None
@@ -176,7 +183,7 @@ class Runner:
             return _Failed(error, SPOILED)
         if savepoint and not keeps:
             return _Failed(error, DONE if self._undo_to("request") else SPOILED)
-        if whole and (special or changed) and not keeps:
+        if whole and (_may_have_left_rows(error) or ((special or changed) and not keeps)):
             return _Failed(error, SPOILED)
         if whole and changed:
             self._executor.require_foreign_keys()

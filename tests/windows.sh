@@ -11,8 +11,8 @@ if [ ! -e "$python/.installed" ]; then
     rm -rf "$python/lib"  # Wine would take it for Lib
     "$venv/bin/python" -m pip install --quiet --target "$packages" --platform win_amd64 \
         --python-version 3.11 --only-binary :all: \
-        apsw click colorama msgpack prometheus-client psutil pytest pytest-timeout pytest-xdist \
-        pyzmq rich
+        apsw click colorama msgpack msgspec prometheus-client psutil pytest pytest-timeout \
+        pytest-xdist pyzmq rich
     touch "$python/.installed"
 fi
 printf 'Z:%s\n' "$PWD/client" "$PWD/broker" "$PWD/bench" > "$packages/onewriter.pth"

@@ -1,32 +1,34 @@
 """What must hold for any bytes that reach the broker. As a program, it is the fuzzer's target."""
 
+import sqlite3
 import sys
 from contextlib import suppress
 
 
 def feed(data):
-    """The decoder raises only `Malformed`, and what it passes has the shapes that it promises.
+    """Each decoder raises only its own error, and what it passes has the shapes that it promises.
 
     Returns how many messages and bodies it passed.
     """
-    from onewriter._protocol import wire
+    from onewriter import Unavailable
+    from onewriter_broker.core import messages
 
     bodies, passed = [data], 0
-    with suppress(wire.Malformed):
-        message = wire.decode(data)
-        assert wire.decode(wire.pack(message))[0] == message[0]
-        for request in message[3] if message[0] == wire.REQUESTS else ():
+    with suppress(Unavailable):
+        message = messages.decode(data)
+        assert type(messages.decode(messages.encode(message))) is type(message)
+        for request in message.requests if isinstance(message, messages.Requests) else ():
             number, _, _, deadline, *_, body = request
             assert number > 0
             assert abs(deadline) < float("inf")
             bodies.append(body)
         passed += 1
     for body in bodies:
-        with suppress(wire.Malformed):
-            for sql, rows, expect in wire.decode_steps(body):
+        with suppress(sqlite3.InterfaceError):
+            for sql, rows, expect in messages.decode_steps(body):
                 assert isinstance(sql, str)
                 assert isinstance(expect, int | None)
-                assert all(isinstance(v, int | float | str | bytes | None) for r in rows for v in r)
+                assert all(isinstance(row, tuple) for row in rows)
             passed += 1
     return passed
 
@@ -49,8 +51,8 @@ def samples():
 if __name__ == "__main__":
     import atheris
 
-    with atheris.instrument_imports(include=["onewriter", "msgpack"]):
-        import onewriter._protocol.wire  # noqa: F401
+    with atheris.instrument_imports(include=["onewriter_broker", "msgpack"]):
+        import onewriter_broker.core.messages  # noqa: F401
     for number, sample in enumerate(samples()):
         with open(f"{sys.argv[1]}/{number}", "wb") as seed:
             seed.write(sample)

@@ -12,6 +12,7 @@ import apsw
 
 from onewriter._protocol import wire
 from onewriter._remote.session import Session
+from onewriter_broker.core.messages import decode
 from onewriter_broker.core.scheduler import Scheduler
 from onewriter_broker.core.store import SENT
 from onewriter_broker.disk.open_files import FileClaim
@@ -106,7 +107,7 @@ class Machine:
             due = []
             session.flush(self._now, due.append)
             while due:
-                scheduler.receive(peer, wire.decode(due.pop(0)))
+                scheduler.receive(peer, decode(due.pop(0)))
                 session.flush(self._now, due.append)
         wake = scheduler.advance()
         if scheduler.between_groups:

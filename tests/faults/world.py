@@ -12,6 +12,7 @@ import apsw
 
 from onewriter._protocol import wire
 from onewriter._remote.session import Session
+from onewriter_broker.core.messages import decode
 from onewriter_broker.core.scheduler import Scheduler
 from onewriter_broker.core.store import GONE, SENT
 from onewriter_broker.disk.open_files import FileClaim
@@ -184,7 +185,7 @@ class Broker:
         if self._world.now < self._busy_until:
             self._world.at(self._busy_until, self.receive, peer, packed)
         elif self.alive:
-            self.scheduler.receive(peer, wire.decode(packed))
+            self.scheduler.receive(peer, decode(packed))
             self._wake_in(0)
 
     def die(self):

@@ -70,7 +70,7 @@ class Turns:
         others = (each for each in self._waiters() if (each.client.process, each.thread) != own)
         if holder.first.flags & wire.DROP_IN:
             return any(
-                not each.option("reserve") and _is_failing(each, holder, now) for each in others
+                not each.options.reserve and _is_failing(each, holder, now) for each in others
             )
         return any(others)
 
@@ -109,10 +109,10 @@ class Turns:
 
 
 def gives_up_at(request: Request, blocked_since: float, holder: Transaction | None) -> float:
-    patience: float | None = request.option("patience")
+    patience = request.options.patience
     if patience is None or request.state is IN_DOUBT:
         return request.deadline
-    if request.option("reserve") and not (holder and _are_joint(request, holder)):
+    if request.options.reserve and not (holder and _are_joint(request, holder)):
         return blocked_since + LEAST_PATIENCE
     return min(
         request.deadline, max(blocked_since, request.arrived) + max(patience, _LEAST_FOR_A_WRITE)
@@ -133,11 +133,11 @@ def _essence(outcome: bytes) -> bytes:
 
 def _follows(request: Request, holder: Transaction) -> bool:
     """Whether it takes over the holder's turn."""
-    return bool(request.option("follows") == holder.first.number)
+    return request.options.follows == holder.first.number
 
 
 def _ticket(request: Request) -> float | None:
-    return request.option("ticket") if request.op in wire.BEGINNING else None
+    return request.options.ticket if request.op in wire.BEGINNING else None
 
 
 def _delay(request: Request, reserved: Transaction, now: float) -> float:
@@ -149,4 +149,4 @@ def _is_failing(request: Request, holder: Transaction, now: float) -> bool:
 
 
 def _are_joint(request: Request, holder: Transaction) -> bool:
-    return bool(request.option("joint") and holder.first.option("joint"))
+    return request.options.joint and holder.first.options.joint

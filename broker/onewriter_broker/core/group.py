@@ -17,7 +17,7 @@ from onewriter_broker.core.receipts import KEEP_PAST_DEADLINE, Entry
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import SLOW, Statistics
-from onewriter_broker.core.store import CommitFailed, Result, Store, Supervisor
+from onewriter_broker.core.store import CommitFailed, Result, Runner, Store, Supervisor
 
 MAX_MEMBERS = 2048
 MAX_BYTES = 8 << 20
@@ -38,6 +38,7 @@ class Totals:
 
 class Group:
     supervisor: Supervisor
+    runner: Runner  # while it is open
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class Group:
         self._clock = clock
 
     def begin(self, request: Request) -> None:
-        self._store.begin(request)
+        self.runner = self._store.begin(request, self.supervisor)
         self.open = True
         self.full_at = self._clock() + MAX_SECONDS
         self._bytes = 0
@@ -76,7 +77,15 @@ class Group:
         """Raises only `Wait`."""
         self.running, self.running_since = request, self._clock()
         try:
-            return self._store.run(request, not self.members, self.supervisor)
+            return self.runner.run(request, not self.members)
+        finally:
+            self.running = None
+
+    def operate(self, request: Request) -> bytes:
+        """In the place of a group. Raises what the store raises."""
+        self.running, self.running_since = request, self._clock()
+        try:
+            return self._store.operate(request, self.supervisor)
         finally:
             self.running = None
 
@@ -90,8 +99,8 @@ class Group:
     def commit(self) -> None:
         members, self.members, self.open = self.members, [], False
         entries, keep_until = _receipts(members)
-        self._statistics.charge(None)
-        ledger, began = self._store.ledger, self._clock()
+        self._sessions.pass_on_floors()
+        ledger, began = self._store.ledger, self._statistics.charge(None)
         try:
             self._store.commit(entries, keep_until)
         except CommitFailed as failure:

@@ -65,20 +65,19 @@ class Holder:
         return bool(held and held.client.process != client.process and not held.first.cancelled)
 
     def lend(self, request: Request, now: float) -> None:
-        """Raises what the store raises."""
-        outcome = self._store.lend(request)
         self.current = Transaction(request, now)
         self.turns.lent(self.current)
         self._statistics.charge(f"[borrowed by {request.client.program.replace(']', '')}]")
-        self._sessions.answer(request, outcome)
 
     def route(self, request: Request, now: float) -> None:
         """Take a request that names a transaction. This never touches the store."""
-        client = request.client
-        if (held := self.held_by(client, request.transaction)) is None or held.borrows:
+        client, held = request.client, self.current
+        is_its_own = held and held.client is client and held.first.number == request.transaction
+        if held is None or held.borrows or not is_its_own:
             self._turn_down(request)
             return
-        held.reserved = held.reserved and request.op == wire.ROLLBACK
+        if held.reserved:
+            held.reserved = request.op == wire.ROLLBACK
         # A thread that asks again has its last answer, whatever holds the floor back.
         if client.replies:
             self._sessions.forget_reply(client, held.previous.get(request.thread, 0))
@@ -163,7 +162,7 @@ class Holder:
         held.client.rowid = held.first.rowid
         held.first.alone = True
         self._queue.appendleft(held.first)
-        if self._store.unseat():
+        if self._group.runner.unseat():
             self._group.commit()
         else:
             self._group.undo()
@@ -178,7 +177,7 @@ class Holder:
             self._store.take_back(held.first)
         held.first.cancelled = True
         held.client.aborted = held.first.number, reason
-        if held.seated and not (self._group.members and self._store.unseat()):
+        if held.seated and not (self._group.members and self._group.runner.unseat()):
             self._group.undo()
         if held.closing:
             self._sessions.fail(held.closing, self._rolled_back(reason))
@@ -187,7 +186,7 @@ class Holder:
 
     def finish(self, request: Request, now: float) -> None:
         """Make a write or a transaction a member, first asking its client if the store says so."""
-        question = self._store.question(request.client) if request.succeeded else None
+        question = self._group.runner.question(request.client) if request.succeeded else None
         if question is None:
             self.current = None
             self._group.add(request)
@@ -263,7 +262,7 @@ class Holder:
         if self._group.members:
             self.displace()
         else:
-            held.history, self._store.sealed = None, True
+            held.history, self._group.runner.sealed = None, True
 
     def _replay(self, held: Transaction) -> bool:
         """Whether the transaction did all that it did before, with the same outcomes."""

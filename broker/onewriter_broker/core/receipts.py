@@ -61,18 +61,18 @@ class Retention:
             else:
                 by_client[client] = [item]
 
-    def confirm(self, client: bytes, floor: int) -> None:
-        if (held := self._by_client.get(client)) is None:
-            return
-        while held[0][0] < floor:
-            row = held.pop(0)[1]
-            row.awaited -= 1
-            if row.awaited == 0:
-                del self._rows[row.id]
-                self.spent.append(row.id)
-            if not held:
-                del self._by_client[client]
-                return
+    def confirm(self, floors: dict[bytes, int]) -> None:
+        by_client = self._by_client
+        for client, floor in floors.items():
+            held = by_client.get(client)
+            while held and held[0][0] < floor:
+                row = held.pop(0)[1]
+                row.awaited -= 1
+                if row.awaited == 0:
+                    del self._rows[row.id]
+                    self.spent.append(row.id)
+                if not held:
+                    del by_client[client]
 
     def expire(self, now: float) -> None:
         if now < self.soonest:

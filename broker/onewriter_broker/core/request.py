@@ -1,27 +1,28 @@
 """What the scheduler keeps of a client, a request and an interactive transaction."""
 
+import sqlite3
 from collections import deque
-from typing import Any
 
 from onewriter._protocol import request, wire
 from onewriter._protocol.request import IN_DOUBT, QUEUED
+from onewriter_broker.core.messages import NO_OPTIONS, Fields, Identity, Options, decode_steps
 from onewriter_broker.core.statistics import without_literals
 
 
 class Client:
     """One link from one client. A client that links again is a new `Client` with the same id."""
 
-    def __init__(self, peer: bytes, details: dict[str, Any]) -> None:
+    def __init__(self, peer: bytes, identity: Identity) -> None:
         self.peer = peer
-        self.id: bytes = details["client"]
-        self.process: bytes = details["process"]
-        self.pid: int = details["pid"]
-        self.program: str = details["program"]
-        self.sqlite: int = details["sqlite"]
-        self.rowid: int = details["rowid"]  # what last_insert_rowid() gives this client
-        self.zone: bytes | None = details.get("zone")
-        self.umask: int | None = details.get("umask")
-        self.takes_hints = "hints" in details
+        self.id = identity.client
+        self.process = identity.process
+        self.pid = identity.pid
+        self.program = identity.program
+        self.sqlite = identity.sqlite
+        self.rowid = identity.rowid  # what last_insert_rowid() gives this client
+        self.zone = identity.zone
+        self.umask = identity.umask
+        self.takes_hints = identity.hints
         self.floor = 0
         self.last = 0  # the highest number accepted
         self.unanswered: dict[int, Request] = {}
@@ -46,10 +47,12 @@ class Request(request.Request):
         *("cancelled", "failure", "delayed"),
     )
 
-    def __init__(self, client: Client, fields: wire.Fields, now: float) -> None:
+    options: Options
+
+    def __init__(self, client: Client, fields: Fields, now: float) -> None:
         (
             self.number,
-            op,
+            self.op,
             self.flags,
             self.deadline,
             self.thread,
@@ -58,9 +61,12 @@ class Request(request.Request):
             options,
             self.body,
         ) = fields
-        self.op = op = op if options is None else wire.operation(op, options)
-        self.options, self.client, self.arrived = options or None, client, now
-        self.state = QUEUED if self.doubt is None or op in wire.BEGINNING else IN_DOUBT
+        if options is None:
+            self.options = NO_OPTIONS
+        else:
+            self.options, self.op = options, options.operation(self.op)
+        self.client, self.arrived = client, now
+        self.state = QUEUED if self.doubt is None or self.op in wire.BEGINNING else IN_DOUBT
         self.outcome = b""
         self.wrote = False  # it needs a receipt
         self.rowid = 0  # the client's, before it ran
@@ -75,21 +81,18 @@ class Request(request.Request):
     def succeeded(self) -> bool:
         return self.outcome[1] == wire.OK
 
-    def option(self, name: str) -> Any:
-        return self.options.get(name) if self.options else None
-
     @property
     def ends_transaction(self) -> bool:
         """Once it has run. With `keep`, a COMMIT that a foreign key refuses leaves it open."""
         if self.op == wire.COMMIT:
-            return self.succeeded or not self.option("keep")
+            return self.succeeded or not self.options.keep
         return self.op == wire.ROLLBACK
 
     def statement(self) -> str:
         """Its first statement, for people, with every literal hidden."""
         try:
-            sql = wire.decode_steps(self.body)[0][0]
-        except (wire.Malformed, IndexError):
+            sql = decode_steps(self.body)[0][0]
+        except (sqlite3.InterfaceError, IndexError):
             return ""
         return without_literals(sql)
 
@@ -102,7 +105,7 @@ class Transaction:
         self.client = first.client
         self.since = self.heard = self.seated_at = now
         self.borrows = first.op == wire.BORROW
-        self.reserved = bool(first.options and first.options.get("reserve"))  # until it is used
+        self.reserved = first.options.reserve  # until it is used
         self.seated = False  # what it has done so far is in the store's open transaction
         self.waiting: deque[Request] = deque()
         self.latest = first
@@ -117,7 +120,7 @@ class Transaction:
     @property
     def reason(self) -> str | None:
         """Why it borrows the writer, if it does."""
-        return self.first.option("borrow")[:200] if self.borrows else None
+        return (self.first.options.borrow or "")[:200] if self.borrows else None
 
     def describe(self, now: float) -> str:
         statement = self.latest.statement()

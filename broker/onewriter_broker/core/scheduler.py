@@ -12,14 +12,16 @@ from collections import deque
 from collections.abc import Callable
 
 from onewriter._protocol import wire
-from onewriter._protocol.errors import LimitExceeded, Quarantined, Unavailable
+from onewriter._protocol.errors import LimitExceeded, Unavailable
 from onewriter._protocol.request import IN_DOUBT, QUEUED, UNDONE
+from onewriter_broker.core import messages
 from onewriter_broker.core.group import Group
 from onewriter_broker.core.holder import Holder
+from onewriter_broker.core.messages import NO_OPTIONS, Message, Requests
 from onewriter_broker.core.request import Client, Request, Transaction
 from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import SLOW, Statistics
-from onewriter_broker.core.store import DONE, NEVER, Port, Store, Wait
+from onewriter_broker.core.store import DONE, NEVER, Port, Store, Wait, is_damage
 from onewriter_broker.core.supervisor import ATTEND_EVERY, Supervisor
 from onewriter_broker.settings import Settings
 
@@ -58,6 +60,7 @@ class Scheduler:
             settings.hold_timeout,
         )
         self.turns = holder.turns
+        self.on_watch: Callable[[bytes], None] = lambda peer: None
         self.last_active = clock()
         self._path = path
         self._store = store
@@ -66,14 +69,14 @@ class Scheduler:
         self._jitter = jitter
         self._retry_at = 0.0
 
-    def receive(self, peer: bytes, message: wire.Message) -> None:
-        """Take a message that `wire.decode` has passed."""
+    def receive(self, peer: bytes, message: Message) -> None:
         now, client = self._clock(), self.sessions.by_peer.get(peer)
-        if message[0] != wire.REQUESTS or client is None or client.gone:
+        if type(message) is not Requests or client is None or client.gone:
             self._take_notice(peer, client, message, now)
             return
         self.last_active, supervisor = now, self.supervisor
-        self.group.commit_delay.awaited.discard(client)
+        if awaited := self.group.commit_delay.awaited:
+            awaited.discard(client)
         for request in self.sessions.accept(client, message, now):
             if request.state is IN_DOUBT:
                 self.group.doubted.append(request)
@@ -86,7 +89,7 @@ class Scheduler:
             request.late = supervisor.leave_by != NEVER
             if request.deadline < supervisor.soonest:
                 supervisor.soonest = request.deadline
-            if request.options is None:
+            if request.options is NO_OPTIONS:
                 self.queue.append(request)
             else:
                 self.turns.enqueue(request, self.holder.current)
@@ -111,12 +114,13 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self.queue or self.group.open or self.holder.current)
+        return self.between_groups and not (self.queue or self.holder.current)
 
     @property
     def between_groups(self) -> bool:
         """Whether nobody is writing, so that the store may be tended."""
-        return not (self.group.open or (self.holder.current and self.holder.current.borrows))
+        group, held = self.group, self.holder.current
+        return not (group.open or group.running or (held and held.borrows))
 
     def leave(self, *, patient: bool = False, at_once: bool = False) -> None:
         """Finish what was accepted so far. What comes later is left to the next broker."""
@@ -148,6 +152,7 @@ class Scheduler:
         """Run waiting requests. A round that finds none commits, so that late-comers get in."""
         queue, group, holder = self.queue, self.group, self.holder
         if not group.open and (wake := self._open_group(now)) is not None:
+            self.sessions.pass_on_floors()
             return wake
         added = False
         while queue and group.open and self._admits(request := queue[0], now):
@@ -160,44 +165,47 @@ class Scheduler:
                 self.last_active = now
                 return 0.0
         self.last_active = now
-        self.statistics.charge(None)
-        if group.open and (queue or not added or self._is_alone()):
-            may_wait = group.members and not queue and not self._store.sealed
-            if may_wait and now < (until := min(group.commit_delay.wait_until(), group.full_at)):
+        if not group.open or (added and not queue and not self._is_alone()):
+            self.statistics.charge(None)
+            return 0.0
+        if group.commit_delay.awaited and group.members and not (queue or group.runner.sealed):
+            self.statistics.charge(None)
+            if now < (until := min(group.commit_delay.wait_until(), group.full_at)):
                 return until
-            group.commit()
-        return 0.0
+        group.commit()
+        return 0.0 if queue else NEVER
 
     def _open_group(self, now: float) -> float | None:
         """None if a group is now open. Otherwise, when to try again."""
-        queue, group, resuming_until = self.queue, self.group, self.turns.resuming_until
-        if not queue or self.finished:
+        queue = self.queue
+        if not queue or (self.supervisor.leave_by != NEVER and self.finished):
             self.supervisor.obstacle = ""
             return NEVER
         if now < self._retry_at:
             return self._retry_at
-        if group.doubted:
+        if self.group.doubted:
             return self._open_for_doubts(now)
-        if now < resuming_until:
-            return resuming_until
-        if queue[0].op == wire.BORROW:
-            self._lend(queue[0], now)
+        if now < self.turns.resuming_until:
+            return self.turns.resuming_until
+        if queue[0].op < wire.WRITE:
+            self._operate(queue.popleft(), now)
             return 0.0
         return None if self._begin(queue[0], now) else 0.0
 
     def _admits(self, request: Request, now: float) -> bool:
-        if request.late or request.state is IN_DOUBT or request.op == wire.BORROW:
+        group = self.group
+        if request.late or request.state is IN_DOUBT or request.op < wire.WRITE:
             return False
-        if not self.group.members:
+        if not group.members:
             return True
-        if self._store.sealed:
+        if group.runner.sealed:
             return False
         if request.state is UNDONE:
             return True  # it was a member beside the others before
-        if request.alone or now >= self.group.full_at:
+        if request.alone or now >= group.full_at:
             return False
-        return request.op <= wire.WRITE or (
-            not request.client.solitary and self._store.replayable()
+        return request.op == wire.WRITE or (
+            not request.client.solitary and group.runner.replayable()
         )
 
     def _start(self, request: Request, now: float) -> None:
@@ -216,6 +224,9 @@ class Scheduler:
                 problem = f"this client has too many unread results from {self._path}"
                 self.sessions.fail(request, LimitExceeded(f"{problem} (--max-result)"))
                 return
+            if self._store.refusal is not None and op <= wire.BEGIN:
+                self.sessions.fail(request, self._store.refusal)
+                return
         if op == wire.BEGIN:
             self.holder.seat(request, now)
             return
@@ -232,7 +243,7 @@ class Scheduler:
             return
         if ran is not DONE:
             self.holder.make_room_for(request, ran)
-        elif self._store.sealed:
+        elif group.runner.sealed:
             self.holder.finish(request, now)
         else:
             group.add(request)
@@ -264,7 +275,7 @@ class Scheduler:
         except Wait as wait:
             self._back_off(wait, now)
         except sqlite3.Error as error:
-            if request.state is IN_DOUBT and not isinstance(error, Quarantined):
+            if request.state is IN_DOUBT and not is_damage(error):
                 self._back_off(error, now)
             else:
                 self.queue.remove(request)
@@ -279,7 +290,7 @@ class Scheduler:
 
     def _open_for_doubts(self, now: float) -> float | None:
         # While the store is failing, a request in doubt must go on waiting for its receipt.
-        writers = [each for each in self.queue if each.op != wire.BORROW]
+        writers = [each for each in self.queue if each.op >= wire.WRITE or each.state is IN_DOUBT]
         request = next((each for each in writers if each.state is not IN_DOUBT), writers[0])
         if not self._begin(request, now):
             return 0.0
@@ -295,19 +306,26 @@ class Scheduler:
         except sqlite3.Error as error:
             self._back_off(error, self._clock())
 
-    def _lend(self, request: Request, now: float) -> None:
+    def _operate(self, request: Request, now: float) -> None:
+        """Lend the writer, restore, checkpoint or close. Each takes the place of a group."""
         try:
             if request.cancelled or now >= request.deadline:
                 raise self.supervisor.busy(now)
-            self.holder.lend(request, now)
+            outcome = self.group.operate(request)
         except Wait as wait:
+            self.queue.appendleft(request)
             self._back_off(wait, now)
             return
         except sqlite3.Error as error:
-            self.sessions.fail(request, error)
-        self.supervisor.obstacle = ""
+            outcome = wire.failure(error)
+        else:
+            if request.op == wire.BORROW:
+                self.holder.lend(request, now)
+        self.supervisor.obstacle, self.last_active = "", self._clock()
         self.statistics.waits.add(now - request.arrived)
-        self.queue.popleft()
+        self.sessions.answer(request, outcome)
+        if self.last_active - now > SLOW:
+            self._log_slow(request, now, self.last_active)
 
     def _back_off(self, cause: Exception, now: float) -> None:
         self.supervisor.note_obstacle(cause, now)
@@ -315,31 +333,42 @@ class Scheduler:
         self._retry_at = now + (seconds or self._jitter(0.02, 0.15))
 
     def _take_notice(
-        self, peer: bytes, client: Client | None, message: wire.Message, now: float
+        self, peer: bytes, client: Client | None, message: Message, now: float
     ) -> None:
-        kind, sessions = message[0], self.sessions
-        if kind == wire.HELLO:
-            self.last_active = now
-            sessions.hello(peer, message[2], now)
-        elif client is None or client.gone:
-            sessions.refuse(peer, Unavailable("this link is not open; a link starts with HELLO"))
-        elif kind == wire.POKE:
-            sessions.confirm(client, message[1])
-            sessions.poke(client, message[2], now)
-            self.holder.repeat_question(client)
-        elif kind == wire.CONFIRM:
-            sessions.confirm(client, message[1])
-        elif kind == wire.CANCEL:
-            if request := client.unanswered.get(message[1]):
-                request.cancelled = True
-            if held := self.holder.held_by(client, message[1]):
-                held.first.cancelled = True
-        elif kind == wire.ANSWER:
-            self.holder.take_answer(client, message[1], message[2])
-        elif kind == wire.RETURN:
-            self.supervisor.take_return(client, message[1], message[2])
-        else:
-            sessions.refuse(peer, Unavailable("that message belongs on the control socket"))
+        sessions = self.sessions
+        match message:
+            case messages.Hello(identity=identity):
+                self.last_active = now
+                sessions.hello(peer, identity, now)
+            case messages.Watch():
+                self.on_watch(peer)
+            case _ if client is not None and not client.gone:
+                self._take_from(client, message, now)
+            case _:
+                problem = "this link is not open; a link starts with HELLO"
+                sessions.refuse(peer, Unavailable(problem))
+
+    def _take_from(self, client: Client, message: Message, now: float) -> None:
+        sessions = self.sessions
+        match message:
+            case messages.Cancel(number):
+                if request := client.unanswered.get(number):
+                    request.cancelled = True
+                if held := self.holder.held_by(client, number):
+                    held.first.cancelled = True
+            case messages.Poke(floor, sent):
+                sessions.confirm(client, floor)
+                sessions.poke(client, sent, now)
+                self.holder.repeat_question(client)
+            case messages.Confirm(floor):
+                sessions.confirm(client, floor)
+            case messages.Answer(number, objection):
+                self.holder.take_answer(client, number, objection)
+            case messages.Return(serial, value):
+                self.supervisor.take_return(client, serial, value)
+            case _:
+                problem = "that message belongs on the control socket"
+                sessions.refuse(client.peer, Unavailable(problem))
 
     def _lose(self, client: Client) -> None:
         if self.holder.current and self.holder.current.client is client:

@@ -5,12 +5,12 @@ A reply is kept until its client confirms it, so that a POKE or a GOODBYE can re
 
 import sqlite3
 from collections.abc import Callable
-from typing import Any
 
 from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded, Unavailable, describe
 from onewriter._protocol.request import ANSWERED, IN_DOUBT
 from onewriter_broker.core import in_doubt
+from onewriter_broker.core.messages import Identity, Requests
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.store import FULL, GONE, Delivery, Port, Store
 from onewriter_broker.settings import Settings
@@ -29,25 +29,28 @@ class Sessions:
         lost: Callable[[Client], None],
     ) -> None:
         self.by_peer: dict[bytes, Client] = {}
-        self.on_hello: Callable[[dict[str, Any]], None] | None = None
+        self.on_hello: Callable[[Identity], None] | None = None
         self.blocked = False  # some client's replies could not be sent
         self.lone: Client | None = None  # it is told that its replies will come soon
         self._by_id: dict[bytes, Client] = {}
         self._due: dict[Client, None] = {}
+        self._floors: dict[bytes, int] = {}  # confirmed, and not yet passed to the store
         self._queued_bytes = 0
+        self._most_owed = 2 * settings.max_in_flight
         self._path = path
         self._store = store
         self._port = port
         self._settings = settings
         self._lost = lost
 
-    def hello(self, peer: bytes, details: dict[str, Any], now: float) -> None:
-        client = self.by_peer.get(peer) or self._admit(peer, details)
+    def hello(self, peer: bytes, identity: Identity, now: float) -> None:
+        client = self.by_peer.get(peer) or self._admit(peer, identity)
         if client is None or client.gone:
             return
         if self.on_hello:
-            self.on_hello(details)
-        self.confirm(client, details["floor"])
+            self.on_hello(identity)
+        self.confirm(client, identity.floor)
+        self.pass_on_floors()
         limits = self._settings
         welcome = {
             "ledger": self._store.ledger,
@@ -58,44 +61,44 @@ class Sessions:
         }
         self.send(client, (wire.WELCOME, welcome))
 
-    def accept(self, client: Client, message: wire.Message, now: float) -> list[Request]:
-        """The REQUESTS that are new and within the limits. They are now owed an answer."""
-        self.confirm(client, message[1])
-        if message[2] > client.last:
+    def accept(self, client: Client, message: Requests, now: float) -> list[Request]:
+        """The requests that are new and within the limits. They are now owed an answer."""
+        if message.floor > client.floor:
+            self.confirm(client, message.floor)
+        if message.after > client.last:
             self.send(client, (wire.WANT, client.last))
             return []
         limits, unanswered, accepted = self._settings, client.unanswered, []
-        most = 2 * limits.max_in_flight
-        for fields in message[3]:
+        for fields in message.requests:
             if (number := fields[0]) <= client.last:
                 continue
             client.last, request = number, Request(client, fields, now)
-            size = len(request.body)
-            queued = self._queued_bytes + size + _REQUEST_BYTES
-            # The holder must always be able to finish, since that is what empties the queue.
-            exempt = request.transaction != 0 and len(unanswered) < most
-            if size > limits.max_message:
-                self._turn_away(request, f"is over {limits.max_message} bytes (--max-message)")
-            elif not exempt and len(unanswered) + len(client.replies) >= most:
-                self._turn_away(request, "is one too many in flight (--max-in-flight)")
-            elif queued > limits.max_queued and self._queued_bytes and not exempt:
-                self._turn_away(request, "found the queue full (--max-queued)")
-            else:
-                unanswered[number], self._queued_bytes = request, queued
-                accepted.append(request)
+            queued = self._queued_bytes + (size := len(request.body)) + _REQUEST_BYTES
+            if (
+                size > limits.max_message
+                or queued > limits.max_queued
+                or len(unanswered) + len(client.replies) >= self._most_owed
+            ) and self._turn_away(request):
+                continue
+            unanswered[number], self._queued_bytes = request, queued
+            accepted.append(request)
         return accepted
 
     def confirm(self, client: Client, floor: int) -> None:
         if floor > client.floor:
-            client.floor = floor
+            client.floor = self._floors[client.id] = floor
             client.resend_at = client.resend_gap = 0.0
             if floor > client.last:
-                client.replies.clear()
-                client.reply_bytes = 0
+                client.replies, client.reply_bytes = {}, 0
             else:
                 for number in [number for number in client.replies if number < floor]:
                     client.reply_bytes -= len(client.replies.pop(number))
-            self._store.confirm(client.id, floor)
+
+    def pass_on_floors(self) -> None:
+        """Let the store drop the receipts that have been confirmed."""
+        if self._floors:
+            self._store.confirm(self._floors)
+            self._floors = {}
 
     def poke(self, client: Client, sent: int, now: float) -> None:
         """The client has heard nothing for a while: repeat whatever may have been lost."""
@@ -146,7 +149,7 @@ class Sessions:
         if delivery is GONE:
             self._retire(client)
             if self.by_peer.pop(client.peer, None) and not self._port.is_running(client.peer):
-                self._store.confirm(client.id, client.last + 1)  # the dead don't resend
+                self._floors[client.id] = client.last + 1  # the dead don't resend
         return delivery
 
     def probe(self, client: Client) -> None:
@@ -168,15 +171,15 @@ class Sessions:
     def present(self) -> list[Client]:
         return list(self._by_id.values())
 
-    def _admit(self, peer: bytes, details: dict[str, Any]) -> Client | None:
-        if earlier := self._by_id.get(details["client"]):
+    def _admit(self, peer: bytes, identity: Identity) -> Client | None:
+        if earlier := self._by_id.get(identity.client):
             self.refuse(earlier.peer, Unavailable("this client has made a newer link"))
         if len(self._by_id) >= self._settings.max_clients:
             limit = self._settings.max_clients
             problem = f"{self._path} has {limit} clients, which is its broker's --max-clients"
             self.refuse(peer, LimitExceeded(problem))
             return None
-        client = self.by_peer[peer] = self._by_id[details["client"]] = Client(peer, details)
+        client = self.by_peer[peer] = self._by_id[identity.client] = Client(peer, identity)
         return client
 
     def _retire(self, client: Client) -> None:
@@ -188,12 +191,24 @@ class Sessions:
                 request.cancelled = True
             self._lost(client)
 
-    def _turn_away(self, request: Request, reason: str) -> None:
-        """This reply isn't kept, so that a flood of requests can't fill the memory."""
-        error = LimitExceeded(f"a request to {self._path} {reason}; nothing was applied")
-        if len(request.client.outbox) < 4 * self._settings.max_in_flight:
-            request.client.outbox.append((request.number, self._failure(request, error)))
-            self._due[request.client] = None
+    def _turn_away(self, request: Request) -> bool:
+        """Unless it is exempt from the limit. The reply isn't kept, so a flood costs no memory."""
+        client, limits = request.client, self._settings
+        if len(request.body) > limits.max_message:
+            reason = f"is over {limits.max_message} bytes (--max-message)"
+        elif request.transaction and len(client.unanswered) < self._most_owed:
+            return False  # the holder must be able to finish, since that empties the queue
+        elif len(client.unanswered) + len(client.replies) >= self._most_owed:
+            reason = "is one too many in flight (--max-in-flight)"
+        elif self._queued_bytes:
+            reason = "found the queue full (--max-queued)"
+        else:
+            return False
+        if len(client.outbox) < 2 * self._most_owed:
+            error = LimitExceeded(f"a request to {self._path} {reason}; nothing was applied")
+            client.outbox.append((request.number, self._failure(request, error)))
+            self._due[client] = None
+        return True
 
     def _failure(self, request: Request, error: sqlite3.Error) -> bytes:
         if request.state is not IN_DOUBT:

@@ -1,6 +1,7 @@
 """What the scheduler needs from the thing that it writes to: a database, or a JSONL file.
 
-A group is `begin`, any number of `run`s, and then `commit` or `rollback`.
+A group is `begin`, any number of `run`s by the runner that it returns, and then `commit` or
+`rollback`.
 """
 
 import sqlite3
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Final, Literal, Protocol
 
 from onewriter._protocol import wire
+from onewriter._protocol.errors import Quarantined
 from onewriter_broker.core.receipts import Entry
 from onewriter_broker.core.request import Client, Request
 
@@ -65,6 +67,33 @@ class CommitFailed(Exception):
         self.certain = certain
 
 
+def is_damage(error: sqlite3.Error) -> bool:
+    """Whether a store's error says that its file is damaged, so that waiting won't help."""
+    return isinstance(error, Quarantined) or type(error) is sqlite3.DatabaseError
+
+
+class Runner(Protocol):
+    """It runs the requests of the open group."""
+
+    sealed: bool
+    """Nothing more may join the group."""
+
+    def run(self, request: Request, first: bool) -> Result:
+        """Carry out a write, or a part of a transaction. Raises only `Wait`.
+
+        `first` says that no other member precedes it, or its transaction, in the group.
+        """
+
+    def replayable(self) -> bool:
+        """Whether a transaction may join: the group would give the same results again."""
+
+    def unseat(self) -> bool:
+        """Undo the open transaction, and keep the members before it. False if they are lost."""
+
+    def question(self, client: Client) -> tuple[str, Any] | None:
+        """What the group's only client must agree to before the commit, if anything."""
+
+
 class Store(Protocol):
     ledger: bytes
     """Names the history of receipts. While it stays the same, a missing receipt is proof."""
@@ -72,35 +101,20 @@ class Store(Protocol):
     crashed: bool
     """The last broker to have the file seems to have died with it open."""
 
-    sealed: bool
-    """Nothing more may join the open group."""
+    refusal: sqlite3.Error | None
+    """Why the open group takes no new write or transaction, if it doesn't."""
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: Request, supervisor: Supervisor) -> Runner:
         """Open a group for `request`. From here on, all that can be read is durable.
 
         Raises `Wait`, `Misplaced` or an `sqlite3.Error`.
         """
 
-    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
-        """Carry out a request of any kind. Raises only `Wait`.
-
-        `first` says that no other member precedes it, or its transaction, in the group.
-        """
-
-    def lend(self, request: Request) -> bytes:
-        """Between groups, let a client write by itself. Returns its outcome; raises as `begin`."""
+    def operate(self, request: Request, supervisor: Supervisor) -> bytes:
+        """Between groups: lend, restore, checkpoint or close. It raises as `begin` does."""
 
     def take_back(self, request: Request) -> None:
-        """The client has finished, or died. Never raises."""
-
-    def replayable(self) -> bool:
-        """Whether a transaction may join: the open group would give the same results again."""
-
-    def unseat(self) -> bool:
-        """Undo the open transaction, and keep the members before it. False if they are lost."""
-
-    def question(self, client: Client) -> tuple[str, Any] | None:
-        """What the group's only client must agree to before the commit, if anything."""
+        """The borrower has finished, or died. Never raises."""
 
     def commit(self, entries: list[Entry], keep_until: float) -> None:
         """Make the group durable together with its receipts. Raises `CommitFailed`."""
@@ -111,8 +125,8 @@ class Store(Protocol):
     def receipts(self) -> Iterable[Entry]:
         """Every stored receipt. Called in an open group; raises an `sqlite3.Error`."""
 
-    def confirm(self, client: bytes, floor: int) -> None:
-        """The client has the replies below `floor`. This may be called during `run`."""
+    def confirm(self, floors: dict[bytes, int]) -> None:
+        """Each client has the replies below its floor. This may be called during a `run`."""
 
 
 Delivery = Literal["sent", "full", "gone"]

@@ -16,6 +16,7 @@ from typing import Any
 from onewriter import _system
 from onewriter._protocol import lockfile, wire
 from onewriter_broker.core import in_doubt
+from onewriter_broker.core.messages import NO_OPTIONS, malformed
 from onewriter_broker.core.receipts import Entry, Term
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.store import (
@@ -36,6 +37,7 @@ _LOCK_WAIT = 0.25  # seconds to wait for the lock before looking after the clien
 _COMPACT_AFTER = 1.0  # idle seconds, after which the notes are rewritten without the records
 # A verbatim request starts with the inode that its program has open, in this many bytes.
 _INODE_BYTES = 16
+_ONLY_LINES = "a JSONL file takes a WRITE of whole lines"
 
 _log = logging.getLogger("onewriter")
 
@@ -46,6 +48,7 @@ class Log:
     ) -> None:
         self.ledger = b""
         self.changes = None
+        self.refusal: sqlite3.Error | None = None
         self.sealed = self.crashed = False
         self._path = path
         self._claim = claim
@@ -66,7 +69,7 @@ class Log:
             if (notes := self._read_notes()).needs_rewrite:
                 notes.rewrite()
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: Request, supervisor: Supervisor) -> "Log":
         try:
             notes = self._read_notes()
             umask = request.client.umask
@@ -81,8 +84,9 @@ class Log:
             if isinstance(error, OSError):
                 raise self._explain(error) from None
             raise
+        return self
 
-    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
+    def run(self, request: Request, first: bool) -> Result:
         assert self._target is not None
         if _is_verbatim(request) != self._target.verbatim:
             if first:
@@ -90,14 +94,14 @@ class Log:
             return NEEDS_ROOM, b"", False
         if self._target.verbatim:
             return self._run_verbatim(request.body, self._target.descriptor)
-        if request.op != wire.WRITE or request.options or not request.body.endswith(b"\n"):
-            problem = "a malformed request: a JSONL file takes a WRITE of whole lines"
-            return DONE, wire.failure(sqlite3.InterfaceError(problem)), False
+        is_plain = request.op == wire.WRITE and request.options is NO_OPTIONS
+        if not (is_plain and request.body.endswith(b"\n")):
+            return DONE, wire.failure(malformed(_ONLY_LINES)), False
         self._lines.append(request.body)
         return DONE, wire.EMPTY_SUCCESS, True
 
-    def lend(self, request: Request) -> bytes:
-        raise sqlite3.InterfaceError("a malformed request: a JSONL file can't be borrowed")
+    def operate(self, request: Request, supervisor: Supervisor) -> bytes:
+        raise malformed(_ONLY_LINES)
 
     def take_back(self, request: Request) -> None:
         raise AssertionError("it was never lent")
@@ -128,9 +132,9 @@ class Log:
     def receipts(self) -> Iterable[Entry]:
         return list(self._read_notes().entries())
 
-    def confirm(self, client: bytes, floor: int) -> None:
+    def confirm(self, floors: dict[bytes, int]) -> None:
         if self._notes:
-            self._notes.retention.confirm(client, floor)
+            self._notes.retention.confirm(floors)
 
     def tend(self, idle_for: float) -> float:
         """Once the file is idle, its notes keep no copy of a record."""

@@ -16,6 +16,7 @@ from onewriter import __version__, _system
 from onewriter._protocol import libzmq, lockfile, wire
 from onewriter._protocol.errors import LimitExceeded, Unavailable, describe
 from onewriter._system.spelling import as_stored
+from onewriter_broker.core import messages
 from onewriter_broker.disk.names import SIDECARS
 from onewriter_broker.disk.open_files import FileClaim
 from onewriter_broker.jsonl.store import Log
@@ -185,21 +186,25 @@ class Server:
         self._control.wake_for = (self._json.router.descriptor,) if self._json else ()
         self._claims.publish(self._control.path)
 
-    def _answer(self, peer: bytes, message: wire.Message) -> None:
+    def _answer(self, peer: bytes, message: messages.Message) -> None:
         value: Any = True
         try:
-            if message[0] in (wire.OPEN, wire.OPEN_LOG):
-                port = self.port_of(self.resolve(os.fsdecode(message[2])), message[0])
-                value = port and os.path.basename(port.path)
-            elif message[0] == wire.STATUS:
-                value = _sendable(self._status())
-            elif message[0] == wire.STOP and message[2]:
-                self.leave(patient=True)
-            elif message[0] == wire.STOP:
-                self.on_stop()
-            elif message[0] != wire.PING:
-                self._control.forget(peer)
-                raise Unavailable("that message doesn't belong on the control socket")
+            match message:
+                case messages.Open(path=path):
+                    kind = wire.OPEN_LOG if isinstance(message, messages.OpenLog) else wire.OPEN
+                    port = self.port_of(self.resolve(os.fsdecode(path)), kind)
+                    value = port and os.path.basename(port.path)
+                case messages.Status():
+                    value = _sendable(self._status())
+                case messages.Stop(patient=True):
+                    self.leave(patient=True)
+                case messages.Stop():
+                    self.on_stop()
+                case messages.Ping():
+                    pass
+                case _:
+                    self._control.forget(peer)
+                    raise Unavailable("that message doesn't belong on the control socket")
         except sqlite3.Error as error:
             self._refuse(peer, error)
         except (OSError, ValueError) as error:
@@ -258,11 +263,11 @@ class Server:
             )
         return False
 
-    def _gives_way_to(self, client: dict[str, Any]) -> bool:
+    def _gives_way_to(self, client: messages.Identity) -> bool:
         """From a worker's thread. That client then starts a broker without our inherited limits."""
-        if not (self._automatic and limits.are_tighter_than(client.get("limits", ()))):
+        if not (self._automatic and limits.are_tighter_than(client.limits)):
             return False
-        _log.info("making way for a broker with the higher limits of pid %d", client["pid"])
+        _log.info("making way for a broker with the higher limits of pid %d", client.pid)
         self.call_soon(lambda: self.leave(patient=True))
         return True
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from onewriter._protocol.errors import LimitExceeded
 from onewriter._system.spinning import LONGEST_SPIN
 from onewriter_broker.core.group import Totals
+from onewriter_broker.core.messages import Identity
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.scheduler import Scheduler
 from onewriter_broker.core.statistics import Statistics
@@ -64,7 +65,7 @@ class Worker:
         store: KeptStore,
         settings: Settings,
         ended: Callable[[], None],
-        gives_way_to: Callable[[dict[str, Any]], bool],
+        gives_way_to: Callable[[Identity], bool],
     ) -> None:
         self.path = path
         self.port = port
@@ -80,8 +81,8 @@ class Worker:
         self._commits_told = 0
         self._samples: deque[tuple[float, Totals]] = deque([(time.monotonic(), Totals())], _SAMPLES)
         self._scheduler.sessions.on_hello = self._meet
+        self._scheduler.on_watch = self._watch
         port.on_message = self._scheduler.receive
-        port.on_watch = self._watch
         port.on_malformed = self._scheduler.sessions.refuse
         self._thread = threading.Thread(target=self._run, name="onewriter-worker")
         self._thread.start()
@@ -168,6 +169,7 @@ class Worker:
                 if self._store.crashed:
                     self._scheduler.turns.after_crash(time.monotonic())
                 self._serve()
+                self._scheduler.sessions.pass_on_floors()
                 told = self._scheduler.told_at_goodbye()
                 if told is not None and isinstance(self._store, Database):
                     self._store.drop_ledger(told)
@@ -206,8 +208,8 @@ class Worker:
                     wake = min(wake, self._publish(changes, now))
                 wake, now = min(wake, store.tend(now - scheduler.last_active)), clock()
 
-    def _meet(self, details: dict[str, Any]) -> None:
-        if self._gives_way_to(details):
+    def _meet(self, identity: Identity) -> None:
+        if self._gives_way_to(identity):
             self.leave(patient=True)
 
     def _watch(self, peer: bytes) -> None:

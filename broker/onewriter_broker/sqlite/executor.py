@@ -10,6 +10,7 @@ import apsw
 
 from onewriter._protocol import scanning, wire
 from onewriter._protocol.errors import Conflict, LimitExceeded
+from onewriter_broker.core.messages import malformed
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.store import Supervisor
 from onewriter_broker.sqlite import time_zones, wide_rows
@@ -39,20 +40,22 @@ class NeedsRoom(Exception):
 
 
 class Executor:
+    supervisor: Supervisor  # from the first group on
+
     def __init__(
         self, connection: Connection, authorizer: Authorizer, plans: Plans, max_result: int
     ) -> None:
         self.authorizer = authorizer
         self.interrupted: sqlite3.Error | None = None
         self.types: tuple[str | None, ...] = ()  # as declared, of the last columns that had rows
+        self.plans = plans
         self._db = db = connection.db
         self._cursor = db.cursor()
         self._connection = connection
         self._virtual: bool | None = None
         self._max_result = max_result
-        self._plans = plans
         self._client: Client | None = None
-        self._supervisor: Supervisor | None = None  # while a client's statements run
+        self._is_running = False  # a client's statements, and not the broker's own
         self._zone = time_zones.Zone()
         self._look_at = 0.0
         self._foreign_keys = -1
@@ -76,27 +79,22 @@ class Executor:
             # Unlike the pragma, this works inside a transaction.
             self._db.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, foreign_keys)
             self._foreign_keys = foreign_keys
-            self._plans.choose(foreign_keys=bool(foreign_keys))
+            self.plans.choose(foreign_keys=bool(foreign_keys))
 
-    def plan(self, request: Request, first: bool, supervisor: Supervisor) -> Planned:
-        try:
-            steps = wire.decode_steps(request.body)
-        except wire.Malformed as problem:
-            raise sqlite3.InterfaceError(f"a malformed request: {problem}") from None
-        plans = self._plans.by_text
-        planned = []
-        for sql, rows, expect in steps:
-            planned.append((plans[sql] if sql in plans else self._new_plan(sql), rows, expect))
-        return planned
+    def new_plan(self, sql: str) -> Plan:
+        plan = self.authorizer.plan(sql)
+        plan.foreign_keys = self._foreign_keys
+        self.plans.add(sql, plan)
+        return plan
 
     def forget_schema(self) -> None:
-        self._plans.forget()
+        self.plans.forget()
         self._virtual = None
 
     def check_schema(self, *, usual_settings: bool) -> None:
         """On opening, and after others' commits. Two files' schemas can have the same cookie."""
         self._virtual = None
-        self._plans.keep_if_based_on((self._connection.value(_SCHEMA), usual_settings))
+        self.plans.keep_if_based_on((self._connection.value(_SCHEMA), usual_settings))
 
     def set_counters(self, rowid: int, changes: int, total: int) -> None:
         """For a client that keeps these itself, since its link serves many connections."""
@@ -111,39 +109,35 @@ class Executor:
         """The rowid of the last row that the last statement inserted, though it may have failed."""
         return None if (latest := self._db.last_insert_rowid()) == _NO_ROW else latest
 
-    def run(
-        self, request: Request, steps: Planned, supervisor: Supervisor, room: int = 1 << 62
-    ) -> list[Result]:
+    def run(self, request: Request, steps: Planned, room: int = 1 << 62) -> list[Result]:
         """On an error, the caller undoes whatever was done. `room` bounds the rows, in bytes."""
-        db, cursor, charge = self._db, self._cursor, supervisor.charge
+        db, client, zone = self._db, request.client, self._zone
         results: list[Result] = []
-        self._supervisor = supervisor
+        rowid: int | None
+        columns: tuple[str, ...]
+        found: Sequence[Any]
         self._room = room if room < self._max_result else self._max_result
-        self.authorizer.armed = self._zone.unexamined = True
+        self._is_running = self.authorizer.armed = zone.unexamined = True
         try:
             for plan, rows, expect in steps:
-                if request.client.zone != time_zones.common:
-                    self._enter_zone(request.client.zone, plan, rows)
-                if (now := charge(plan.sql)) > self._look_at:  # SQLite looks only inside long ones
+                if client.zone != time_zones.common:
+                    self._enter_zone(client.zone, plan, rows)
+                # SQLite has us look only inside long statements.
+                if (now := self.supervisor.charge(plan.sql)) > self._look_at:
                     self._look_at = now + _BETWEEN_LOOKS
                     if results and self._should_stop():
                         raise apsw.exception_for(apsw.SQLITE_INTERRUPT)
-                count, rowid = 0, None
-                found: list[Any] = []
                 db.set_last_insert_rowid(_NO_ROW)
-                for row in rows if plan.sql else ():
-                    if plan.plain:
-                        cursor.execute(plan.sql, row, can_cache=plan.cached)
-                    else:
-                        found += self._fetch(plan, row)
-                    if plan.changes:
-                        self._changes = db.changes()
-                        count += self._changes
+                if plan.plain:
+                    count, rowid, columns, found = 0, None, (), ()
+                    for row in rows:
+                        self._cursor.execute(plan.sql, row)
+                        self._changes = changes = db.changes()
+                        count += changes
+                else:
+                    count, rowid, columns, found = self._run_for_rows(plan, rows)
                 if plan.inserts and count and (latest := db.last_insert_rowid()) != _NO_ROW:
-                    rowid = request.client.rowid = latest
-                columns = () if plan.plain else self._describe(plan, rows, found)
-                if not plan.changes:
-                    count = len(found)
+                    rowid = client.rowid = latest
                 results.append((count, rowid, columns, found))
                 if expect is not None and count != expect:
                     raise Conflict(
@@ -151,22 +145,23 @@ class Executor:
                         " nothing was applied"
                     )
             return _summarized(results) if request.flags & wire.SCRIPT else results
-        except BaseException:
+        except BaseException as error:
             self._replace_cursor()
+            if isinstance(error, TypeError):
+                raise malformed("a parameter is nil, an integer, a float, text or bytes") from None
             raise
         finally:
-            self.authorizer.armed = self._zone.unexamined = False
-            self._supervisor = None
-            if self._zone.held is not None:
-                self._zone.leave()
+            self._is_running = self.authorizer.armed = zone.unexamined = False
+            if zone.held is not None:
+                zone.leave()
 
-    def vacuum(self, supervisor: Supervisor) -> None:
+    def vacuum(self) -> None:
         """VACUUM attaches a database and begins a transaction, so the authorizer stands aside."""
-        self._supervisor, self.interrupted = supervisor, None
+        self._is_running = True
         try:
             self._db.execute("VACUUM", can_cache=False)
         finally:
-            self._supervisor = None
+            self._is_running = False
 
     def require_foreign_keys(self) -> None:
         """A deferred violation would otherwise fail the whole group's COMMIT."""
@@ -235,11 +230,24 @@ class Executor:
         self._cursor.close(force=True)  # a statement left half-read would fail the COMMIT
         self._cursor = self._db.cursor()
 
-    def _new_plan(self, sql: str) -> Plan:
-        plan = self.authorizer.plan(sql)
-        plan.foreign_keys = self._foreign_keys
-        self._plans.add(sql, plan)
-        return plan
+    def _run_for_rows(self, plan: Plan, rows: tuple[wire.Row, ...]) -> Result:
+        count = 0
+        columns: tuple[str, ...] = ()
+        found: list[Any] = []
+        for row in rows if plan.sql else ():
+            found += self._fetch(plan, row)
+            if plan.changes:
+                self._changes = self._db.changes()
+                count += self._changes
+        if found:
+            columns, self.types = plan.description
+        if plan.special:
+            self.forget_schema()
+        elif not found and plan.sql and rows:
+            columns = self._columns(plan, rows[0])
+        if not columns:
+            found.clear()  # incremental_vacuum gives an empty row for each page
+        return count if plan.changes else len(found), None, columns, found
 
     def _fetch(self, plan: Plan, row: wire.Row) -> list[Any]:
         """A row can be measured only once it is built, so each column first gets only its share."""
@@ -263,7 +271,7 @@ class Executor:
         rows: list[Any] = []
         for values in cursor.execute(plan.sql, row, can_cache=plan.cached):
             # With no plans, the schema has changed in this very request.
-            if not rows and not (plan.description and plan.cached and self._plans.by_text):
+            if not rows and not (plan.description and plan.cached and self.plans.by_text):
                 plan.description = (*zip(*cursor.get_description(), strict=True),) or ((), ())
             rows.append(values)
             room -= 48 + 16 * len(values)
@@ -280,20 +288,6 @@ class Executor:
             f"the result is over {self._max_result} bytes (--max-result); nothing was applied."
             " Read large results with query()"
         )
-
-    def _describe(
-        self, plan: Plan, rows: tuple[wire.Row, ...], found: list[Any]
-    ) -> tuple[str, ...]:
-        columns: tuple[str, ...] = ()
-        if found:
-            columns, self.types = plan.description
-        if plan.special:
-            self.forget_schema()
-        elif plan.sql and rows and not found:
-            columns = self._columns(plan, rows[0])
-        if not columns:
-            found.clear()  # incremental_vacuum gives an empty row for each page
-        return columns
 
     def _columns(self, plan: Plan, row: tuple[Any, ...]) -> tuple[str, ...]:
         """apsw describes a statement only while it has a row, or to a tracer before it runs."""
@@ -313,15 +307,15 @@ class Executor:
             pass
         finally:
             cursor.close(force=True)
-        if self._plans.by_text:  # otherwise the schema has changed in this very request
+        if self.plans.by_text:  # otherwise the schema has changed in this very request
             plan.columns = tuple(names)
         return tuple(names)
 
     def _should_stop(self) -> bool:
         """Never true for the broker's own statements: that would interrupt a ROLLBACK."""
-        if self._supervisor is None:
+        if not self._is_running:
             return False
-        self.interrupted = self.interrupted or self._supervisor.interruption()
+        self.interrupted = self.interrupted or self.supervisor.interruption()
         return self.interrupted is not None
 
     def _last_insert_rowid(self) -> int:

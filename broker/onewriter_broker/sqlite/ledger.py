@@ -20,6 +20,7 @@ from typing import Any
 from onewriter._protocol import wire
 from onewriter._protocol.scanning import RECEIPTS
 from onewriter_broker.core import in_doubt
+from onewriter_broker.core.messages import encode
 from onewriter_broker.core.receipts import Entry, Retention, Term
 from onewriter_broker.sqlite.file.connection import Connection
 from onewriter_broker.sqlite.file.inodes import in_64_bits
@@ -80,9 +81,11 @@ class Ledger:
             yield from _parse(body)[2]
 
     def write(self, entries: list[Entry], keep_until: float) -> None:
-        self._establish()
+        if not self._established:
+            self._establish()
         now, wall, retention = self._clock(), time.time(), self.retention
-        retention.expire(now)
+        if now >= retention.soonest:
+            retention.expire(now)
         # The group takes over a row of ours that is spent, which saves a statement.
         spent, lifetime = retention.spent, keep_until - now
         if self._deleted < len(spent) and self._is_ours(row_id := spent[self._deleted]):
@@ -91,7 +94,7 @@ class Ledger:
             row_id = self._next_row = self._next_row + 1
         if self._deleted < len(spent):
             self._delete_spent(now)
-        body = wire.pack((lifetime, keep_until, entries))
+        body = encode((lifetime, keep_until, entries))
         self._connection.run(_PUT, (row_id, wall + lifetime, body))
         self._added = row_id, entries, keep_until
         if wall >= self._sweep_at:

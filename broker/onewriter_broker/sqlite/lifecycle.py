@@ -48,7 +48,12 @@ class Opened:
     """All that belongs to one connection."""
 
     def __init__(
-        self, file: File, plans: Plans, settings: Settings, clock: Callable[[], float]
+        self,
+        file: File,
+        plans: Plans,
+        settings: Settings,
+        clock: Callable[[], float],
+        direct_writers: DirectWriters,
     ) -> None:
         self.file = file
         self.ledger = None
@@ -59,7 +64,13 @@ class Opened:
         authorizer = Authorizer(not settings.no_receipts, pages, settings.journal_mode)
         self.executor = Executor(file.connection, authorizer, plans, settings.max_result)
         self.drop_in = DropIn(file.connection, self.executor, settings.borrow == "always")
-        self.runner = Runner(file.connection, self.executor, self.drop_in, self.ledger)
+        self.runner = Runner(
+            file,
+            self.executor,
+            self.drop_in,
+            self.ledger,
+            lambda: direct_writers.locked_out(clock()),
+        )
         longest = 2 * max(settings.max_message, settings.max_result, 128 << 20)
         file.db.limit(apsw.SQLITE_LIMIT_LENGTH, min(longest, _LONGEST_VALUE))
         self.settled = not file.wal_size()
@@ -119,7 +130,7 @@ class Lifecycle:
         if interrupted:
             self.health.cancel()  # its read lock would keep us out, without WAL or on leaving it
         self._leave_unwanted_wal(opened)
-        opened.file.make_ready(request.option("layout") or (), request.client.umask)
+        opened.file.make_ready(request.options.layout, request.client.umask)
         if interrupted and opened.file.wal:
             self.health.resume()
         warned, self._kept_in_wal = self._kept_in_wal, opened.file.wal and not self._wants_wal
@@ -135,8 +146,8 @@ class Lifecycle:
             self.catch_up(opened)
             if opened.ledger_is_stale and opened.ledger:
                 opened.ledger.load()
-                while self._floors:
-                    opened.ledger.retention.confirm(*self._floors.popitem())
+                opened.ledger.retention.confirm(self._floors)
+                self._floors = {}
                 opened.ledger_is_stale = False
         except BaseException:
             self.rollback(opened)
@@ -170,7 +181,7 @@ class Lifecycle:
                 opened.dirty = True
         if repaired:
             self.health.check_again()
-        self.wrote()
+        self._rest_at = 0.0
 
     def commit(self, opened: Opened) -> None:
         if opened.file.db.in_transaction:
@@ -180,9 +191,6 @@ class Lifecycle:
         if opened.ledger:
             opened.ledger.committed()
             opened.file.identity.page_to_sample = opened.ledger.root_page
-        self.wrote()
-
-    def wrote(self) -> None:
         self._rest_at = 0.0
 
     def rollback(self, opened: Opened) -> None:
@@ -210,12 +218,12 @@ class Lifecycle:
         elif self._opened and isinstance(error, apsw.ReadOnlyError):
             self._opened.dirty = True  # its permissions may be mended
 
-    def confirm(self, client: bytes, floor: int) -> None:
+    def confirm(self, floors: dict[bytes, int]) -> None:
         if self._opened and self._opened.ledger:
-            self._opened.ledger.retention.confirm(client, floor)
+            self._opened.ledger.retention.confirm(floors)
             self._rest_at = 0.0
         elif len(self._floors) < self._settings.max_clients:
-            self._floors[client] = floor
+            self._floors.update(floors)
 
     def tend(self, idle_for: float) -> float:
         """Housekeeping, between groups. Returns when to be called again."""
@@ -344,7 +352,7 @@ class Lifecycle:
             self._claim.take(self._path)
             if suspect or direct.refusal:
                 direct.require_none_stranded()
-            opened = Opened(file, self._plans, self._settings, self._clock)
+            opened = Opened(file, self._plans, self._settings, self._clock, direct)
             undo.pop_all()
         direct.note_opened()
         if written:

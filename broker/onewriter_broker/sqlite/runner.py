@@ -7,17 +7,20 @@ with a pragma, is `special`, and has a group to itself.
 
 import logging
 import sqlite3
+from collections.abc import Callable
+from typing import Any
 
 import apsw
 
 from onewriter._protocol import wire
 from onewriter._protocol.errors import Conflict
-from onewriter_broker.core.request import Request
-from onewriter_broker.core.store import DONE, NEEDS_ROOM, SPOILED, Ran, Result, Supervisor
+from onewriter_broker.core.messages import NO_OPTIONS, Options, decode_steps, encode
+from onewriter_broker.core.request import Client, Request
+from onewriter_broker.core.store import DONE, NEEDS_ROOM, SPOILED, Ran, Result, Wait
 from onewriter_broker.sqlite.drop_in.statements import DropIn
 from onewriter_broker.sqlite.executor import Executor, NeedsRoom, Planned
-from onewriter_broker.sqlite.file.connection import Connection
 from onewriter_broker.sqlite.file.errors import code_of, suggests_damage, translate
+from onewriter_broker.sqlite.file.open_file import File
 from onewriter_broker.sqlite.ledger import Ledger
 from onewriter_broker.sqlite.plans import Plan
 from onewriter_broker.sqlite.schema_changes import SchemaChanges
@@ -27,10 +30,6 @@ _SHARED_TROUBLE = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_NOMEM)
 _SUCCESS: Result = DONE, wire.EMPTY_SUCCESS, False
 
 _log = logging.getLogger("onewriter")
-
-
-class IsVacuum(Exception):
-    """The request can't run inside a transaction, and is left to the caller."""
 
 
 class _Failed(Exception):
@@ -49,38 +48,46 @@ def _may_have_left_rows(error: Exception) -> bool:
 
 class Runner:
     def __init__(
-        self, connection: Connection, executor: Executor, drop_in: DropIn, ledger: Ledger | None
+        self,
+        file: File,
+        executor: Executor,
+        drop_in: DropIn,
+        ledger: Ledger | None,
+        locked_out: Callable[[], Wait],
     ) -> None:
         self.sealed = False
         self.sharing = True
         self.met_damage = False
-        self.schema = SchemaChanges(connection, executor.forget_schema)
-        self._connection = connection
-        self._db = connection.db
+        self.marked_connection = False  # for good, so that it must be replaced after the group
+        self.unvetted: sqlite3.Error | None = None  # why the group's new schema couldn't be read
+        self._file = file
+        self._connection = file.connection
+        self._db = file.db
         self._executor = executor
         self._drop_in = drop_in
         self._ledger = ledger
+        self._locked_out = locked_out
+        self._schema = SchemaChanges(file.connection, executor.forget_schema)
         self._ran: dict[Plan, wire.Row] = {}  # not yet known to be repeatable
         self._repeatable = True
-        self._begin: Request | None = None
+        self._begin = NO_OPTIONS  # of the open transaction
         self._nested = False  # the open transaction is a savepoint behind other members
         self._depth = 0
 
-    def run(self, request: Request, first: bool, supervisor: Supervisor) -> Result:
-        """Raises only `IsVacuum`."""
+    def run(self, request: Request, first: bool) -> Result:
         executor, rowid, before = self._executor, request.client.rowid, self._db.total_changes()
-        executor.interrupted = executor.authorizer.refusal = None
-        if (drop_in := self._drop_in if request.flags & wire.DROP_IN else None) is not None:
-            drop_in.start(before)
+        executor.interrupted = executor.authorizer.refusal = drop_in = None
+        if request.flags & wire.DROP_IN:
+            (drop_in := self._drop_in).start(before)
         elif self._drop_in.settings.active:
-            self._drop_in.settings.adopt({}, None)
+            self._drop_in.settings.adopt(NO_OPTIONS, None)
         try:
             if request.op == wire.WRITE or request.op == wire.STATEMENTS:
-                return self._run_statements(request, first, supervisor, drop_in, before)
+                return self._run_statements(request, first, drop_in, before)
             return self._control(request, first, before)
         except NeedsRoom:
             return NEEDS_ROOM, b"", False
-        except IsVacuum:
+        except Wait:
             raise
         except Exception as error:
             request.client.rowid = rowid
@@ -89,13 +96,24 @@ class Runner:
         finally:
             if drop_in is not None and (drop_in.settings.called or drop_in.settings.permanent):
                 self.sealed, self._repeatable = True, False
+                self.marked_connection |= drop_in.settings.permanent
 
     def reset(self) -> None:
         """The group has ended, one way or the other."""
-        if self.schema.is_open:
-            self.schema.close()
-        self.sealed, self._begin, self._repeatable = False, None, True
-        self._ran.clear()
+        self.sealed, self.unvetted, self._repeatable, self._ran = False, None, True, {}
+        if self._schema.is_open:
+            self._schema.close()
+
+    def question(self, client: Client) -> tuple[str, Any] | None:
+        if not self._schema.is_open or client.sqlite >= apsw.SQLITE_VERSION_NUMBER:
+            return None
+        try:
+            return ("schema", rows) if (rows := self._schema.rows_to_check()) else None
+        except UnicodeDecodeError:
+            return None  # such names can't be sent, and came from a SQLite that reads them
+        except apsw.Error as error:
+            self.unvetted = translate(error, self._file.path)
+            return None
 
     def replayable(self) -> bool:
         while self._ran and self.sharing and self._repeatable:
@@ -106,67 +124,76 @@ class Runner:
         return self._nested and self._db.in_transaction and self._undo_to("member")
 
     def _run_statements(
-        self,
-        request: Request,
-        first: bool,
-        supervisor: Supervisor,
-        drop_in: DropIn | None,
-        before: int,
+        self, request: Request, first: bool, drop_in: DropIn | None, before: int
     ) -> Result:
         """A WRITE, which is `whole`, or the STATEMENTS of an open transaction."""
         executor, whole, options = self._executor, request.op == wire.WRITE, request.options
-        performer = executor if drop_in is None else drop_in
         if whole:
             executor.enter(request, before)
+        steps: Planned = []
+        special = savepoint = False
         try:
-            if options is not None and whole and (known := self._recall_key(options)):
+            if options.key is not None and whole and (known := self._recall_key(options)):
                 return DONE, known, False
-            steps = performer.plan(request, first, supervisor)
+            if drop_in is not None:
+                drop_in.set_up(options, first)
+            for sql, rows, expect in decode_steps(request.body):
+                plan = executor.plans.by_text.get(sql) or executor.new_plan(sql)
+                steps.append((plan, rows, expect))
+                if plan.special:
+                    special = True
+                elif not plan.repeatable and rows:
+                    self._ran[plan] = rows[0]
+                # A drop-in client keeps what SQLite keeps, unless we may fail in fetching its rows.
+                if not whole and plan.changes and not (drop_in and plan.plain):
+                    savepoint = True
+            if drop_in is not None:
+                drop_in.examine(request, steps, first)
         except sqlite3.Error as error:
             raise _Failed(error) from None
-        special = savepoint = False
-        for plan, rows, _ in steps:
-            if plan.special:
-                special = True
-            elif not plan.repeatable and rows:
-                self._ran[plan] = rows[0]
-            # A drop-in client keeps what SQLite keeps, unless we may fail in fetching its rows.
-            if plan.changes and not (drop_in and plan.plain):
-                savepoint = True
-        if not first and (special or not (whole or self.replayable())):
-            raise NeedsRoom
-        if special:
-            self._start_special(steps, whole)
-        if whole:
+        if not first:
+            if special or not (whole or self.replayable()):
+                raise NeedsRoom
             # The first member is undone with the group, and one statement mostly undoes itself.
-            savepoint = not first and (len(steps) != 1 or len(steps[0][1]) != 1)
-        if savepoint := savepoint or (special and not whole):
+            savepoint = savepoint or (whole and (len(steps) != 1 or len(rows) != 1))
+        elif special:
+            self.sealed, self._repeatable, savepoint = True, False, not whole
+            if any(plan.verb == "VACUUM" for plan, _, _ in steps):
+                return self._vacuum(request, steps)
+            self._schema.before(steps)
+        if savepoint:
             self._connection.run("SAVEPOINT request")
         try:
-            results = performer.run(request, steps, supervisor)
-            wrote = self._db.total_changes() != before or (special and self.schema.acted(steps))
+            results = (drop_in or executor).run(request, steps)
+            wrote = self._db.total_changes() != before or (special and self._schema.acted(steps))
             if whole:
                 if special:
-                    self.schema.lock()
+                    self._schema.lock()
                 executor.require_foreign_keys()
-            outcome = wire.pack((wire.OK, results))
+            outcome = encode((wire.OK, results))
         except Exception as error:
             keeps = drop_in is not None and not special and drop_in.keeps_part(request, error)
             raise self._undo(error, whole, savepoint, special, keeps, before) from None
         if savepoint:
             self._connection.run("RELEASE request")
-        if options is not None:
-            wrote |= "blob" in options or (whole and self._store_key(options, outcome))
+        if options is not NO_OPTIONS:
+            wrote |= bool(options.blob) or (whole and self._store_key(options, outcome))
         return DONE, outcome, wrote
 
-    def _start_special(self, steps: Planned, whole: bool) -> None:
-        self.sealed, self._repeatable = True, False
-        if any(plan.verb == "VACUUM" for plan, _, _ in steps):
-            if whole and len(steps) == 1:
-                raise IsVacuum
+    def _vacuum(self, request: Request, steps: Planned) -> Result:
+        """It ends the group's transaction. It changes no data, so it needs no receipt."""
+        if request.op != wire.WRITE or len(steps) != 1:
             problem = "cannot VACUUM from within a transaction; send it as a request of its own"
             raise _Failed(sqlite3.OperationalError(problem))
-        self.schema.before(steps)
+        self.marked_connection = True  # pages move, and a layout pragma would linger
+        try:
+            self._connection.run("ROLLBACK")
+            self._db.set_busy_timeout(0)
+            self._file.apply_layout(request.options.layout)
+            self._executor.vacuum()
+        except apsw.BusyError:
+            raise self._locked_out() from None
+        return DONE, encode((wire.OK, [(0, None, (), ())])), False
 
     def _undo(
         self,
@@ -218,13 +245,13 @@ class Runner:
             return self._commit_transaction(request)
         if request.op == wire.ROLLBACK:
             return self._roll_back_transaction(), wire.EMPTY_SUCCESS, False
-        depth = request.option("depth") or 0
+        depth = request.options.depth
         if not 0 < depth <= self._depth + (request.op == wire.SAVEPOINT):
             raise _Failed(sqlite3.OperationalError("no such savepoint"))
         if depth <= self._depth:
             if request.op != wire.RELEASE:
                 self._connection.run(f"ROLLBACK TO level{depth}")
-                self.schema.rolled_back()
+                self._schema.rolled_back()
             self._connection.run(f"RELEASE level{depth}")
         self._depth = depth - 1
         if request.op == wire.SAVEPOINT:
@@ -233,8 +260,8 @@ class Runner:
         return _SUCCESS
 
     def _open_transaction(self, request: Request, first: bool, before: int) -> Result:
-        if options := request.options:
-            alone = bool(options.get("key") or options.get("layout") or options.get("alone"))
+        if (options := request.options) is not NO_OPTIONS:
+            alone = bool(options.key or options.layout or options.alone)
             if alone and not first:
                 raise NeedsRoom
             try:
@@ -244,23 +271,23 @@ class Runner:
                 raise _Failed(error) from None
             self.sealed |= alone
         self._executor.enter(request, before)
-        self._begin, self._nested, self._depth = request, not first, 0
+        self._begin, self._nested, self._depth = options, not first, 0
         if self._nested:
             self._connection.run("SAVEPOINT member")
         return _SUCCESS
 
     def _commit_transaction(self, request: Request) -> Result:
-        assert self._begin is not None
         try:
             self._executor.require_foreign_keys()
         except sqlite3.Error as error:
-            if request.option("keep"):
+            if request.options.keep:
                 raise _Failed(error) from None
             ran = self._roll_back_transaction() if self._nested else SPOILED
             raise _Failed(error, ran) from None
-        self.schema.lock()
-        keyed, result = self._begin.options, request.option("result")
-        wrote = bool(keyed and result is not None and self._store_key(keyed, result))
+        if self._schema.is_open:
+            self._schema.lock()
+        result = request.options.result
+        wrote = result is not None and self._store_key(self._begin, result)
         if self._nested:
             self._connection.run("RELEASE member")
         elif self._depth:
@@ -276,21 +303,21 @@ class Runner:
         self.sealed = True
         return DONE
 
-    def _recall_key(self, options: wire.Options) -> bytes | None:
+    def _recall_key(self, options: Options) -> bytes | None:
         """The outcome that the request's key was first used with."""
-        if "key" not in options:
+        if options.key is None:
             return None
         if self._ledger is None:
             raise sqlite3.NotSupportedError("key= needs receipts, and the broker has --no-receipts")
-        found = self._ledger.find_key(options["key"])
-        if found and found[0] != options["digest"]:
+        found = self._ledger.find_key(options.key)
+        if found and found[0] != options.digest:
             raise Conflict("this key was used for another request before; nothing was applied")
         return found[1] if found else None
 
-    def _store_key(self, options: wire.Options, outcome: bytes) -> bool:
-        if not (self._ledger and "key" in options):
+    def _store_key(self, options: Options, outcome: bytes) -> bool:
+        if self._ledger is None or options.key is None or options.digest is None:
             return False
-        self._ledger.store_key(options["key"], options["digest"], outcome)
+        self._ledger.store_key(options.key, options.digest, outcome)
         return True
 
     def _undo_to(self, savepoint: str) -> bool:
@@ -299,5 +326,5 @@ class Runner:
             self._connection.run(f"RELEASE {savepoint}")
         except apsw.Error:
             return False
-        self.schema.rolled_back()
+        self._schema.rolled_back()
         return True

@@ -42,7 +42,7 @@ class Request:
 
     __slots__ = (
         *("number", "op", "flags", "deadline", "thread", "transaction", "doubt", "options", "body"),
-        *("link", "asked", "done", "error", "results"),
+        *("link", "done", "error", "results"),
     )
 
     def __init__(
@@ -59,11 +59,10 @@ class Request:
         self.deadline = 0.0
         self.transaction = transaction  # the number of its BEGIN, or 0
         self.doubt: bytes | None = None  # the ledger under which it may have been applied
-        self.options = options
+        self.options: Any = options  # the broker gives them a type
         self.body = body  # packed statements or JSON lines; for PostgreSQL, plain statements
 
         self.link = 0  # the first link on which it may have been applied
-        self.asked: tuple[Any, ...] | None = None  # the broker waits for one of its functions
         self.done = False
         self.error: sqlite3.Error | None = None
         self.results: tuple[Any, ...] = ()

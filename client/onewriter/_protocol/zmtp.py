@@ -3,9 +3,9 @@
 libzmq passes each message through an I/O thread, which triples the time of a round trip. Here the
 thread that wants a message reads it, and the peer may be libzmq all the same.
 
-Ctrl-C can strike between any two lines. So bytes move between the socket and a buffer within one
-call of a built-in, and an interrupt costs only whole messages. Nothing is ever sent after part of a
-frame was dropped, since it would be taken for the rest of that frame.
+Ctrl-C can strike between any two lines, and right after any call. So what a system call returns is
+stored by an iterator or a `for`, and an interrupt costs only whole messages. Nothing is ever sent
+after part of a frame was dropped, since it would be taken for the rest of that frame.
 """
 
 import socket
@@ -21,6 +21,7 @@ _GREETING = _SIGNATURE + b"\3\0" + _MECHANISM + bytes(32)
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _NO_MESSAGE = _MORE | _COMMAND
 _SHORT_HEADERS = [bytes((0, size)) for size in range(256)]
+_HEADER_OF = dict(enumerate(_SHORT_HEADERS, 2))  # a short frame of this many bytes in all
 _CHUNK = 1 << 16
 _MOST_AT_ONCE = 4 << 20
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -51,11 +52,13 @@ class Stream:
         self.arrived, self.unsent = bytearray(), bytearray(_GREETING)
         self.ended = self._greeted = self._in_parts = False
         self._longest = longest
+        self._chunk = b""  # it was read last, and is not yet in `arrived`
+        self._between_messages = False
         self._outlet = bytearray()  # libzmq hangs up on a message that comes before its READY
-        # Each `next` of these is one system call, and the moving of its bytes.
+        # Each step of these is one system call.
         sent = map(connected.send, repeat(self.unsent), repeat(_QUIETLY))
         self._writes = map(self.unsent.__delitem__, map(slice, sent))
-        self._reads = map(self.arrived.extend, map(connected.recv, repeat(_CHUNK)))
+        self._reads = map(connected.recv, repeat(_CHUNK))
         connected.setblocking(False)
         _set_options(connected)
         self._command(b"\5READY\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind)
@@ -81,20 +84,35 @@ class Stream:
         """The messages that have become whole. It also sends more of what is unsent."""
         if self.unsent:
             self.send()
-        arrived = self.arrived
-        start = before = len(arrived)
         try:
-            next(self._reads)
-            while (size := len(arrived)) == before + _CHUNK and size < start + _MOST_AT_ONCE:
-                before = size
-                next(self._reads)
-            if size == before:
-                self.ended = True
+            if not self._chunk:
+                for self._chunk in self._reads:  # noqa: B020
+                    break
+            chunk = self._chunk
+            if self._between_messages and chunk[:2] == _HEADER_OF.get(len(chunk)):
+                self._chunk = b""
+                return [chunk[2:]]
+            self._gather()
         except BlockingIOError:
             pass
         except OSError as error:
             raise_if_from_handler(error)
             self.ended = True
+        return self._take_frames()
+
+    def _gather(self) -> None:
+        """Add the chunk to what has arrived, and read on for as long as chunks are full."""
+        self._between_messages, most = False, len(self.arrived) + _MOST_AT_ONCE
+        while size := len(self._chunk):
+            self.arrived[len(self.arrived) :], self._chunk = self._chunk, b""
+            if size < _CHUNK or len(self.arrived) >= most:
+                return
+            for self._chunk in self._reads:  # noqa: B020
+                break
+        self.ended = True
+
+    def _take_frames(self) -> list[wire.Frame]:
+        arrived = self.arrived
         frames: list[wire.Frame] = []
         while (left := len(arrived)) > 1:
             flags, start, size = arrived[0], 2, arrived[1]
@@ -117,6 +135,7 @@ class Stream:
                 frames += self._other_frame(flags, frame)
             else:
                 frames.append(frame)
+        self._between_messages = self._outlet is self.unsent and not (arrived or self._in_parts)
         return frames
 
     def _other_frame(self, flags: int, frame: bytearray) -> list[wire.Frame]:

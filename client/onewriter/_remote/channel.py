@@ -78,7 +78,10 @@ class _FramedChannel(Stream, Channel):
         Stream.__init__(self, connection, b"DEALER")
         self.ended = bool(refused)
         self._descriptors = connection.fileno(), self._bell.fileno()
-        self._pollers: list[select.poll] = []  # one can't be entered again, as by a signal
+        poller = select.poll()
+        for descriptor in self._descriptors:
+            poller.register(descriptor, select.POLLIN)
+        self._poll, self._bell_descriptor = poller.poll, self._bell.fileno()
 
     def __del__(self) -> None:
         Channel.__del__(self)
@@ -86,20 +89,17 @@ class _FramedChannel(Stream, Channel):
             Stream.__del__(self)
 
     def wait(self, seconds: float, spin: float = 0.0) -> None:
-        connection, bell = self._descriptors
-        if self.unsent:
-            if bell in _system.readable(self._descriptors, seconds, (connection,)):
-                self._silence_bell()
-            return
-        try:
-            poller = self._pollers.pop()
-        except IndexError:
-            poller = select.poll()
-            poller.register(connection, select.POLLIN)
-            poller.register(bell, select.POLLIN)
-        events = (spin and _spinner.spin(poller.poll, spin)) or poller.poll(1000 * seconds)
-        self._pollers.append(poller)
-        if events and events[-1][0] == bell:
+        if not self.unsent:
+            try:
+                events = (spin and _spinner.spin(self._poll, spin)) or self._poll(1000 * seconds)
+            except RuntimeError as error:  # another thread is in it, or this one before a signal
+                raise_if_from_handler(error)
+            else:
+                if events and events[-1][0] == self._bell_descriptor:
+                    self._silence_bell()
+                return
+        writable = self._descriptors[: bool(self.unsent)]
+        if self._bell_descriptor in _system.readable(self._descriptors, seconds, writable):
             self._silence_bell()
 
     def close(self, linger_ms: int = 0) -> None:

@@ -15,10 +15,11 @@ import sqlite3
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from threading import get_ident
 from time import monotonic, sleep
+from typing import Any
 
 from onewriter import _system
 from onewriter._protocol import schema_check, surroundings, wire
@@ -37,6 +38,7 @@ _LEASE, _LONG_LEASE = 0.3, 1.0  # a leader's, while it listens and while it conn
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
 _LINGER = 0.002  # a caller that has its results often submits more, and a new thread is dear
 _STUCK_FOR = 5.0  # how long bytes that nobody waits for may take to leave
+_NOBODY = -1  # in the place of a thread that may lead
 _PROCESS = os.urandom(8)
 _INTERRUPTED = "this signal handler has interrupted the connection, and can only make single writes"
 
@@ -45,6 +47,8 @@ _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 class Until:
     """A condition, to be waited for as a request is."""
+
+    number = -1
 
     def __init__(self, holds: Callable[[], object]) -> None:
         self._holds = holds
@@ -72,7 +76,7 @@ class Driver(Writer):
         self._thread = _EachThread()
         self._channel: Channel | None = None
         self._leader = 0
-        self._lease = 0.0
+        self._led_at = 0.0
         self._followers: dict[int, tuple[Request | Until, threading.Lock]] = {}
         self._abandoned: list[int] = []
         self._sender: threading.Thread | None = None
@@ -107,37 +111,38 @@ class Driver(Writer):
     def complete(self, goal: Request | Until) -> None:
         """Send a request if it is new. Then serve the session, or sleep, until it is done."""
         me, inside = get_ident(), self._thread.inside
-        new = goal if type(goal) is Request and goal.number == 0 else None
+        request: Any = None if goal.number else goal
         if inside.locked():
-            self._complete_apart(new)
+            self._complete_apart(request)
             return
-        request, woken, began, spin = new, False, 0.0, 0.0
-        if new is not None and wire.STATEMENTS <= new.op < wire.COMMIT:
-            spin = LONGEST_SPIN  # it waits for no other client and no disk
-        elif self._session.is_lone and new is not None:
-            spin = LONGEST_FOR_A_COMMIT
         try:
+            with inside, self._mutex:
+                began = monotonic()
+                spin = self._catch_up() if request is None else self._send(request, me, began)
+                if goal.done:
+                    return
+                if self._leader:
+                    turn = self._take_turn(me, goal, began)
+                else:
+                    turn, self._leader, self._led_at = None, me, began
+            is_overdue = False
             while True:
-                with inside, self._mutex:
-                    now = self._serve(new, me, woken)
-                    if goal.done:
-                        return
-                    channel, turn = self._channel, None
-                    if self._leader == 0 or self._leader == me or now > self._lease:
-                        self._leader = me
-                        self._lease = now + (_LONG_LEASE if channel is None else _LEASE)
-                    else:
-                        turn = self._follow(me, goal)
-                began = began or now
                 if turn is not None:
                     turn.acquire(timeout=_SLICE)
-                elif now > began and now - max(began, self._pulse.taken_at) > pulse.AFTER:
+                elif is_overdue:
                     self._take_pulse(began)
-                elif channel is not None:
+                elif (channel := self._channel) is not None:
                     channel.wait(_SLICE, spin)
                 else:
                     self._connect()
-                new, woken, spin = None, turn is None, 0.0
+                with inside, self._mutex:
+                    now = monotonic()
+                    if turn is None or now > self._fresh_until:
+                        self._listen(me, now)
+                    if goal.done:
+                        return
+                    spin, turn = 0.0, self._take_turn(me, goal, now)
+                is_overdue = now - max(began, self._pulse.taken_at) > pulse.AFTER
         except BaseException:
             if request is not None:
                 self.abandon(request.number, request.transaction)
@@ -155,11 +160,11 @@ class Driver(Writer):
         if self._thread.inside.locked():
             raise sqlite3.ProgrammingError(_INTERRUPTED)
         with self._thread.inside, self._mutex:
-            self._serve(request, get_ident())
-        self.complete(heard := Until(lambda: request.done or request.asked))
-        while not request.done and request.asked:
-            (serial, question), request.asked = request.asked, None
-            self.notify((wire.RETURN, serial, evaluate(question)))
+            self._send(request, get_ident(), monotonic())
+        asked = self._session.asked
+        self.complete(heard := Until(lambda: request.done or request.number in asked))
+        while (call := asked.pop(request.number, None)) and not request.done:
+            self.notify((wire.RETURN, call[0], evaluate(call[1])))
             self.complete(heard)
 
     def notify(self, message: wire.Message) -> None:
@@ -167,7 +172,7 @@ class Driver(Writer):
         if not self._thread.inside.locked():
             with self._thread.inside, self._mutex:
                 self._session.notify(message)
-                self._serve()
+                self._catch_up()
 
     def submit(self, request: Request) -> None:
         session, inside = self._session, self._thread.inside
@@ -180,7 +185,7 @@ class Driver(Writer):
             if session.is_gathering():
                 session.add(request, get_ident(), monotonic() + self._timeout)
             else:
-                self._serve(request, get_ident())
+                self._send(request, get_ident(), monotonic())
             if self._sender is None:
                 self._start_sender()
 
@@ -194,7 +199,7 @@ class Driver(Writer):
 
     def abandon(self, *numbers: int) -> None:
         self._abandoned.extend(filter(None, numbers))
-        self._if_possible(self._serve)
+        self._if_possible(self._catch_up)
 
     def drain(self) -> None:
         if not self._thread.inside.locked():
@@ -215,41 +220,61 @@ class Driver(Writer):
         unread, self._session.unread = self._session.unread, {}
         return unread[min(unread)].error if unread else None
 
-    def _serve(self, request: Request | None = None, thread: int = 0, woken: bool = False) -> float:
-        """Take in what has come, add the thread's `request`, and send. Returns the time."""
-        session, now = self._session, monotonic()
-        pending = session.pending
-        awaited = len(pending)
+    def _send(self, request: Request, thread: int, now: float) -> float:
+        """Returns for how long it pays to spin for the reply."""
+        if now > self._fresh_until or self._abandoned:
+            self._catch_up()  # first, since what isn't sent to a dead broker is never in doubt
+        if self._closed or self._target:
+            self._check_before(request)
+        session, channel = self._session, self._channel
+        session.add(request, thread, now + self._timeout)
+        if channel is not None:
+            session.flush(now, channel.send)
+            if channel.unsent:
+                self._see_off(channel, now, 1)
+        if request.transaction and request.op < wire.COMMIT:
+            return LONGEST_SPIN  # it waits for no other client and no disk
+        return LONGEST_FOR_A_COMMIT if session.is_lone else 0.0
+
+    def _listen(self, thread: int, now: float) -> bool:
+        """Take in what has come, and then send what is due. Returns whether anything had come."""
+        session, channel, heard = self._session, self._channel, False
+        awaited = len(pending := session.pending)
+        if channel is not None:
+            for frame in channel.receive():
+                session.receive(frame, now)
+                heard = True
+            if channel.ended or not session.linked:
+                self._lose_link()
+        self._fresh_until = now + _FRESH
+        if pending:
+            session.tick(now)  # only now: a reply that has arrived beats its deadline
+        if pending or session.notices or self._abandoned or (channel and channel.unsent):
+            self._send_due(now, awaited)
+        if (self._followers or self._leader != thread) and len(pending) < awaited:
+            self._wake_others()
+        return heard
+
+    def _catch_up(self) -> float:
+        """`_listen`, for a thread that nothing has woken. A broker's end is behind all it sent."""
+        awaited, now = len(self._session.pending), monotonic()
+        if now > self._fresh_until:
+            while self._listen(_NOBODY, now):
+                pass
+        else:
+            self._send_due(now, awaited)
+            if len(self._session.pending) < awaited:
+                self._wake_others()
+        return 0.0
+
+    def _send_due(self, now: float, awaited: int) -> None:
         while self._abandoned:
-            session.abandon(self._abandoned[0])
+            self._session.abandon(self._abandoned[0])
             del self._abandoned[0]
-        # Listening comes first, since what isn't sent to a dead broker is never in doubt.
-        while woken or now > self._fresh_until:
-            frames: Sequence[wire.Frame] = ()
-            if (channel := self._channel) is not None:
-                for frame in (frames := channel.receive()):
-                    session.receive(frame, now)
-                if channel.ended or not session.linked:
-                    self._lose_link()
-            if woken or not frames:
-                self._fresh_until, woken = now + _FRESH, False
-                if pending:
-                    session.tick(now)  # only now: a reply that has arrived beats its deadline
-        if request is not None:
-            if self._closed or self._target:
-                self._check_before(request)
-            session.add(request, thread, now + self._timeout)
-            awaited += 1
         if (channel := self._channel) is not None:
-            if pending or session.notices:
-                session.flush(now, channel.send)
+            self._session.flush(now, channel.send)
             if channel.unsent:
                 self._see_off(channel, now, awaited)
-        if (self._followers or self._leader != thread or thread == 0) and len(pending) < awaited:
-            self._wake_followers()
-            if self._leader and self._channel:
-                self._channel.ring()
-        return now
 
     def _take_pulse(self, waiting_since: float) -> None:
         if self._pulse.taken_at < waiting_since:
@@ -257,7 +282,8 @@ class Driver(Writer):
         trouble = self._pulse.take()
         with self._thread.inside, self._mutex:
             self._session.silence = trouble
-            if trouble and self._serve(woken=True) - waiting_since >= self.patience:
+            self._listen(_NOBODY, now := monotonic())
+            if trouble and now - waiting_since >= self.patience:
                 self._session.give_up(trouble)
 
     def _check_before(self, request: Request) -> None:
@@ -373,11 +399,21 @@ class Driver(Writer):
             with inside, self._mutex:
                 session.fail_unsent(error)
 
-    def _follow(self, thread: int, goal: Request | Until) -> threading.Lock:
+    def _take_turn(self, thread: int, goal: Request | Until, now: float) -> "threading.Lock | None":
+        """None if the thread leads. Otherwise, the lock that it sleeps on."""
+        lease = _LONG_LEASE if self._channel is None else _LEASE
+        if self._leader in (0, thread) or now > self._led_at + lease:
+            self._leader, self._led_at = thread, now
+            return None
         turn = threading.Lock()
         turn.acquire()
         self._followers[thread] = goal, turn
         return turn
+
+    def _wake_others(self) -> None:
+        self._wake_followers()
+        if self._leader and self._channel:
+            self._channel.ring()
 
     def _wake_followers(self) -> None:
         """Wake those who are done, and one more if nobody leads."""

@@ -39,6 +39,7 @@ class Session:
         self.pending: dict[int, Request] = {}
         self.unread: dict[int, Request] = {}  # pipelined requests that failed, until someone looks
         self.notices: list[wire.Message] = []  # other messages that are to be sent
+        self.asked: dict[int, tuple[int, bytes]] = {}  # the broker calls a request's function
         self.linked = False
         self.ever_welcomed = False
         self.is_lone = False  # the broker's last commits were quick, and for this client alone
@@ -55,13 +56,12 @@ class Session:
         self._welcomed = False
         self._ledger = b""
         self._rowid = 0
-        self._bytes = 0
+        self._bytes = 0  # at least those of the pending requests
         self._max_message = 0
         self._unknown_flags = 0
         self._window = WINDOW
         self._clock_offset = 0.0
         self._linked_at = self._poke_at = 0.0
-        self._soonest = float("inf")
 
     @property
     def floor(self) -> int:
@@ -73,8 +73,8 @@ class Session:
         return self._link if self._welcomed else 0
 
     def is_full(self) -> bool:
-        if not self.pending:
-            self._bytes = 0
+        if self._bytes >= WINDOW_BYTES:
+            self._bytes = sum(len(request.body) for request in list(self.pending.values()))
         return len(self.pending) >= self._window or self._bytes >= WINDOW_BYTES
 
     def is_gathering(self) -> bool:
@@ -82,20 +82,18 @@ class Session:
         return self._sent in self.pending and self._last - self._sent < _BATCH
 
     def add(self, request: Request, thread: int, deadline: float) -> None:
+        """No deadline is earlier than one that was added before it."""
         request.thread, request.deadline = thread, deadline
         if request.transaction and (request.transaction < self._link_floor or not self._welcomed):
             self._abort(request)
             return
-        if deadline < self._soonest:
-            self._soonest = deadline
         self._bytes += len(request.body)
-        request.number = self._last = self._last + 1
-        self.pending[request.number] = request
+        request.number = self._last = number = self._last + 1
+        self.pending[number] = request
 
     def abandon(self, number: int) -> None:
         """Stop awaiting a request, and ask the broker to drop it, or the transaction it began."""
-        if request := self.pending.pop(number, None):
-            self._bytes -= len(request.body)
+        self.pending.pop(number, None)
         self.notify((wire.CANCEL, number))
 
     def notify(self, message: wire.Message) -> None:
@@ -146,23 +144,23 @@ class Session:
             if number not in pending:
                 continue
             request = pending[number]
-            status, value = unpackb(outcome, use_list=False)
-            if status != wire.OK:
+            failed, value = unpackb(outcome, use_list=False)
+            if failed:
                 request.results = value[4:]
                 self._finish(request, rebuild(value, self.path))
                 continue
             for result in value:
                 if result[1] is not None:
                     self._rowid = result[1]
-            request.results, request.done = value, True
+            request.results, request.body, request.done = value, b"", True
             del pending[number]
-            self._bytes -= len(request.body)
-            request.body = b""
 
     def tick(self, now: float) -> None:
         """Give up on what is past its deadline, and ask after what has been silent."""
-        if now >= self._soonest:
-            self._expire(now)
+        for request in self.pending.values():
+            if now >= request.deadline:
+                self._expire(now)
+            break
         if now >= self._poke_at and self.pending and self.linked:
             self._poke_at = now + POKE_AFTER
             poke = (wire.POKE, self.floor, self._sent) if self._welcomed else self._hello()
@@ -172,14 +170,14 @@ class Session:
         """Pass each message that is due to `send`."""
         while self.notices:
             send(wire.pack(self.notices.pop(0)))
-        pending = self.pending
-        while self._sent < self._last and self._welcomed and pending:
-            after = number = self._sent
-            if (floor := next(iter(pending))) > after:
+        pending, after = self.pending, self._sent
+        while after < self._last and pending and self._welcomed:
+            for floor in pending:  # noqa: B007
+                break
+            number, room, requests = after, _MESSAGE_BYTES, []
+            if floor > after:
                 self._poke_at, number = now + POKE_AFTER, floor - 1
-            requests: list[wire.Message] = []
-            room = _MESSAGE_BYTES
-            while number < self._last:
+            while number < self._last and room > 0:
                 if (number := number + 1) not in pending:
                     continue
                 request = pending[number]
@@ -187,11 +185,9 @@ class Session:
                 if size > self._max_message or request.flags & self._unknown_flags:
                     self._refuse(request)
                     continue
-                if (room := room - size - 64) < 0 and requests:
-                    break
-                if request.link == 0:
+                if not request.link:
                     request.doubt, request.link = self._ledger, self._link
-                if op < wire.WRITE:
+                if op < 0:
                     op, options = wire.spelling(op, options)
                 # fmt: off
                 requests.append((
@@ -200,10 +196,11 @@ class Session:
                     None if request.link == self._link else request.doubt, options, request.body,
                 ))
                 # fmt: on
+                self._sent, room = number, room - size - 64
             if not requests:
                 break
-            self._sent = requests[-1][0]
             send(wire.pack((wire.REQUESTS, floor, after, requests)))
+            after = self._sent
 
     def _refuse(self, request: Request) -> None:
         """A broker would answer an oversized message by hanging up, without a word."""
@@ -231,7 +228,7 @@ class Session:
         elif kind == wire.QUESTION:
             self.notices.append((wire.ANSWER, message[1], self._answer(*message[2:4])))
         elif kind == wire.CALL and message[1] in self.pending:
-            self.pending[message[1]].asked = message[2:4]
+            self.asked[message[1]] = message[2:4]
         elif kind == wire.GOODBYE:
             self.receive(wire.pack((wire.REPLIES, self._ledger, message[1])), now)
             for request in self.pending.values():
@@ -264,7 +261,6 @@ class Session:
         for request in list(self.pending.values()):
             if now >= request.deadline + (wire.GRACE if request.link else 0):
                 self._give_up(request)
-        self._soonest = min((c.deadline for c in self.pending.values()), default=float("inf"))
 
     def _give_up(self, request: Request) -> None:
         obstacle = self.silence or self.obstacle
@@ -295,6 +291,5 @@ class Session:
             if error and request.flags & wire.PIPELINED and len(self.unread) < WINDOW:
                 self.unread[request.number] = request
             request.done = True
-        if self.pending.pop(request.number, None):
-            self._bytes -= len(request.body)
+        self.pending.pop(request.number, None)
         request.body = b""

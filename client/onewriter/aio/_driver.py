@@ -32,7 +32,7 @@ class LoopDriver(Driver, LoopWriter):
         future = loop.create_future()
         with self._thread.inside, self._mutex:
             if not self._flushing:
-                self._serve()  # to notice a broker that has gone
+                self._catch_up()  # to notice a broker that has gone
             if self._closed or self._target:
                 self._check_before(request)
             self._session.add(request, id(asyncio.current_task()), monotonic() + self._timeout)
@@ -61,7 +61,7 @@ class LoopDriver(Driver, LoopWriter):
     def _flush(self) -> None:
         self._flushing = False
         with self._thread.inside, self._mutex:
-            self._serve()
+            self._catch_up()
         self._settle()
 
     def _deliver(self) -> None:

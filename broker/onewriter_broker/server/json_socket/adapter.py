@@ -21,6 +21,7 @@ from onewriter._protocol.errors import (
     Unavailable,
     describe,
 )
+from onewriter_broker.core.messages import Answer
 from onewriter_broker.server.json_socket import messages
 from onewriter_broker.server.json_socket.link import JsonRequest, Link
 from onewriter_broker.server.json_socket.router import Received, Router
@@ -172,7 +173,7 @@ class Adapter:
             self._answer(link, message[1])
             link.may_have_applied = False
         elif message[0] == wire.QUESTION:
-            link.port.post(name, (wire.ANSWER, message[1], schema_check.answer(*message[2:4])))
+            link.port.post(name, Answer(message[1], schema_check.answer(*message[2:4])))
             self._to_ring.add(link.port)
         elif message[0] == wire.REFUSED:  # only ever in answer to its HELLO
             for request in self._drop(link):

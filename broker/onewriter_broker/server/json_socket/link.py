@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onewriter._protocol import wire
+from onewriter_broker.core.messages import Confirm, Hello, Identity, Requests
 from onewriter_broker.server.json_socket.messages import Write
 from onewriter_broker.server.ports.local import PREFIX, LocalPort
 
@@ -35,17 +36,17 @@ class Link:
         self._unconfirmed: dict[int, None] = {}
         self._last = 0
         major, minor, patch = sqlite3.sqlite_version_info
-        details = {
-            "client": os.urandom(12),
-            "process": self.name,
-            "pid": pid,
-            "program": _program(pid),
+        identity = Identity(
+            client=os.urandom(12),
+            process=self.name,
+            pid=pid,
+            program=_program(pid),
             # A schema must stay readable for Python programs, and this Python stands for them.
-            "sqlite": major * 1_000_000 + minor * 1000 + patch,
-            "floor": 1,
-            "rowid": 0,
-        }
-        port.post(self.name, (wire.HELLO, wire.PROTOCOL, details))
+            sqlite=major * 1_000_000 + minor * 1000 + patch,
+            floor=1,
+            rowid=0,
+        )
+        port.post(self.name, Hello(1, identity))
 
     @property
     def idle(self) -> bool:
@@ -56,12 +57,12 @@ class Link:
         self.unanswered[number], self._unconfirmed[number] = request, None
         flags = wire.FOREIGN_KEYS if write.opener == wire.OPEN else 0
         fields = number, wire.WRITE, flags, request.deadline, 0, 0, None, write.options, write.body
-        self.port.post(self.name, (wire.REQUESTS, self._floor(), self._last, (fields,)))
+        self.port.post(self.name, Requests(self._floor(), self._last, [fields]))
         self._last = number
 
     def confirm(self, number: int) -> None:
         del self._unconfirmed[number]
-        self.port.post(self.name, None if self.idle else (wire.CONFIRM, self._floor()))
+        self.port.post(self.name, None if self.idle else Confirm(self._floor()))
 
     def _floor(self) -> int:
         return next(iter(self._unconfirmed))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from onewriter._protocol import scanning, wire
 from onewriter._protocol.errors import Description, LimitExceeded
+from onewriter_broker.core.messages import Options
 from onewriter_broker.json_values import as_json
 
 VERSION = 1
@@ -24,7 +25,7 @@ class Write(NamedTuple):
     path: str
     opener: int  # OPEN for a database, OPEN_LOG for a JSONL file
     body: bytes
-    options: wire.Options | None
+    options: Options | None
     timeout: float
 
 
@@ -132,12 +133,12 @@ def _write(request: Any) -> Write:
     return Write(path, wire.OPEN, body, _options(fields.get("key"), body), float(timeout))
 
 
-def _options(key: Any, body: bytes) -> wire.Options | None:
+def _options(key: Any, body: bytes) -> Options | None:
     if key is None:
         return None
     if not isinstance(key, str) or not 0 < len(key.encode()) <= wire.MAX_KEY:
         _refuse(f'"key" must be a string of 1 to {wire.MAX_KEY} bytes')
-    return {"key": key, "digest": hashlib.sha256(body).digest()}
+    return Options(key=key, digest=hashlib.sha256(body).digest())
 
 
 def _line(record: Any, number: int) -> bytes:

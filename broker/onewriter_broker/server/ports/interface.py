@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from onewriter._protocol import wire
 from onewriter._protocol.errors import Unavailable
+from onewriter_broker.core.messages import Message
 from onewriter_broker.core.store import Delivery
 
 HIGH_WATER = 16  # messages buffered for each peer
@@ -21,9 +22,8 @@ class Port(ABC):
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.on_message: Callable[[bytes, wire.Message], None] = lambda peer, message: None
+        self.on_message: Callable[[bytes, Message], None] = lambda peer, message: None
         self.on_malformed: Callable[[bytes, Unavailable], None] = lambda peer, error: None
-        self.on_watch: Callable[[bytes], None] | None = None
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
 
@@ -54,6 +54,3 @@ class Port(ABC):
             os.unlink(self.path)
         self._bell.close()
         self._ringer.close()
-
-    def _refuse(self, peer: bytes, problem: object) -> None:
-        self.on_malformed(peer, Unavailable(f"the broker refuses a message: {problem}"))

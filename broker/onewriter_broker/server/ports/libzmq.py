@@ -9,7 +9,9 @@ import zmq
 
 from onewriter import _system
 from onewriter._protocol import libzmq, wire
+from onewriter._protocol.errors import Unavailable
 from onewriter._protocol.libzmq import EVENTS, NOBLOCK, POLLIN
+from onewriter_broker.core.messages import Hello, Watch, decode, encode, refusal
 from onewriter_broker.core.store import FULL, GONE, SENT, Delivery
 from onewriter_broker.server.ports.interface import BACKLOG, ENVELOPE, HIGH_WATER, LINGER, Port
 
@@ -54,20 +56,17 @@ class ZmqPort(Port):
                 if frame.more:
                     while receiver.recv(NOBLOCK, False).more:
                         pass
-                    raise wire.Malformed("a message has one frame")
-                message = wire.decode(frame.bytes)
-            except wire.Malformed as problem:
-                self._refuse(peer, problem)
+                    raise refusal("a message has one frame")
+                message = decode(frame.bytes)
+            except Unavailable as error:
+                self.on_malformed(peer, error)
                 continue
-            if message[0] in (wire.HELLO, wire.WATCH):
+            if isinstance(message, Hello | Watch):
                 self._meet(peer, frame)
-            if message[0] == wire.WATCH and self.on_watch:
-                self.on_watch(peer)
-            else:
-                self.on_message(peer, message)
+            self.on_message(peer, message)
 
     def send(self, peer: bytes, message: wire.Message) -> Delivery:
-        packed = wire.pack(message)
+        packed = encode(message)
         try:
             libzmq.send(self._socket, peer, _MORE)
         except zmq.Again:

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable
 
 from onewriter._protocol import wire
+from onewriter_broker.core.messages import Message, Poke
 from onewriter_broker.core.store import GONE, SENT, Delivery
 from onewriter_broker.server.ports.interface import Port
 
 PREFIX = b"local:"
 """Starts the name of each such peer."""
 
-_PROMPT = wire.POKE, 0, 1 << 62  # the scheduler answers this, and so learns that the peer has gone
+_PROMPT = Poke(0, 1 << 62)  # the scheduler answers this, and so learns that the peer has gone
 
 
 class LocalPort(Port):
@@ -25,13 +26,12 @@ class LocalPort(Port):
         self._outer = outer
         self._deliver = deliver
         self._closed = closed
-        self._posted: deque[tuple[bytes, wire.Message | None]] = deque()
+        self._posted: deque[tuple[bytes, Message | None]] = deque()
         self._linked: set[bytes] = set()
         outer.on_message = lambda peer, message: self.on_message(peer, message)
         outer.on_malformed = lambda peer, error: self.on_malformed(peer, error)
-        outer.on_watch = lambda peer: self.on_watch(peer) if self.on_watch else None
 
-    def post(self, peer: bytes, message: wire.Message | None) -> None:
+    def post(self, peer: bytes, message: Message | None) -> None:
         """From any thread. None ends the link. Nothing is taken before the next `ring`."""
         self._posted.append((peer, message))
 

@@ -13,8 +13,10 @@ from contextlib import suppress
 
 from onewriter import _system
 from onewriter._protocol import wire
+from onewriter._protocol.errors import Unavailable
 from onewriter._protocol.zmtp import SEVERAL_FRAMES, Stream
 from onewriter._system.spinning import Spinner
+from onewriter_broker.core.messages import Poke, decode, encode, refusal
 from onewriter_broker.core.store import FULL, GONE, SENT, Delivery
 from onewriter_broker.server.ports.interface import BACKLOG, ENVELOPE, HIGH_WATER, LINGER, Port
 
@@ -80,7 +82,7 @@ class UnixPort(Port):
             return SENT  # a client that is idle doesn't read them
         if stream.held >= HIGH_WATER:
             return FULL
-        stream.send(wire.pack(message))
+        stream.send(encode(message))
         if stream.unsent:
             stream.held += 1
             self._poller.modify(stream.socket, select.POLLIN | select.POLLOUT)
@@ -123,14 +125,14 @@ class UnixPort(Port):
             self._poller.modify(peer.socket, select.POLLIN)
         for frame in frames:
             try:
-                message = wire.decode(frame)
-            except wire.Malformed as problem:
+                message = decode(frame)
+            except Unavailable as error:
                 several = frame is SEVERAL_FRAMES
-                self._refuse(peer.name, "a message has one frame" if several else problem)
+                self.on_malformed(
+                    peer.name, refusal("a message has one frame") if several else error
+                )
                 continue
-            if message[0] == wire.WATCH and self.on_watch:
-                self.on_watch(peer.name)
-            elif not (behind and message[0] == wire.POKE):  # what it asks for is on its way
+            if not (behind and type(message) is Poke):  # what it asks for is on its way
                 self.on_message(peer.name, message)
 
     def _go_on_with(self, peer: _Peer, descriptor: int, until: float) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onewriter._protocol import wire
+from onewriter_broker.core.messages import Options, decode_values
 from onewriter_broker.sqlite.bytecode import Bytecode
 from onewriter_broker.sqlite.executor import NeedsRoom
 from onewriter_broker.sqlite.file.connection import Connection
@@ -42,9 +43,9 @@ class ConnectionSettings:
         self._line: Callable[[bytes], bytes] | None = None
         self._instances = itertools.count()
 
-    def adopt(self, options: wire.Options, line: Callable[[bytes], bytes] | None) -> None:
+    def adopt(self, options: Options, line: Callable[[bytes], bytes] | None) -> None:
         """A function may give another value next time, so only a group's first has a `line`."""
-        pragmas, listed = options.get("pragmas", ()), options.get("functions", b"")
+        pragmas, listed = options.pragmas, options.functions
         self.active = True  # until we know better: an error may leave half of them
         self._line = line
         if pragmas != self._pragmas:
@@ -54,7 +55,7 @@ class ConnectionSettings:
         self.active = bool(pragmas or listed)
 
     def _switch_pragmas(self, flipped: tuple[str, ...]) -> None:
-        if not all(type(name) is str and name in wire.SWITCHES for name in flipped):
+        if not all(name in wire.SWITCHES for name in flipped):
             raise sqlite3.InterfaceError("a malformed request: that pragma is not a client's own")
         for name in set(flipped) ^ set(self._pragmas):
             value = wire.SWITCHES[name] != (name in flipped)
@@ -63,7 +64,7 @@ class ConnectionSettings:
         self._changed()
 
     def _switch_functions(self, listed: bytes) -> None:
-        wanted = [Function(*fields) for fields in wire.decode_values(listed)] if listed else []
+        wanted = [Function(*fields) for fields in decode_values(listed)] if listed else []
         self._listed, self.replacing = b"?", []
         while self._installed:
             self._define(self._installed.pop(), None)
@@ -117,7 +118,7 @@ class ConnectionSettings:
                 raise NeedsRoom
             self.called = True
             call = wire.pack((method, function.name, function.arity, instance, arguments))
-            [returned] = wire.decode_values(self._line(call))
+            [returned] = decode_values(self._line(call))
         except Exception:
             self.broken = True  # a collation has no way to stop its statement
             raise

@@ -12,8 +12,8 @@ import apsw
 from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded
 from onewriter._protocol.scanning import RECEIPTS
+from onewriter_broker.core.messages import Options
 from onewriter_broker.core.request import Request
-from onewriter_broker.core.store import Supervisor
 from onewriter_broker.sqlite.drop_in import forwarding
 from onewriter_broker.sqlite.drop_in.connection_settings import ConnectionSettings
 from onewriter_broker.sqlite.drop_in.forwarding import Unforwardable
@@ -41,15 +41,19 @@ class DropIn:
         self.was_used, self._before = True, before
         self._executor.forget_last_row()
 
-    def plan(self, request: Request, first: bool, supervisor: Supervisor) -> Planned:
-        """The request's statements, with the connection set up for them."""
-        executor, settings, options = self._executor, self.settings, request.options or {}
-        if settings.active or "pragmas" in options or "functions" in options:
-            calls_back = first and "functions" in options
-            settings.adopt(options, supervisor.call_back if calls_back else None)
-        if counters := options.get("counters"):
-            executor.set_counters(*counters)
-        steps = executor.plan(request, first, supervisor)
+    def set_up(self, options: Options, first: bool) -> None:
+        """Give the connection what the client's own has, before its statements are planned."""
+        if self.settings.active or options.pragmas or options.functions:
+            calls_back = first and options.functions
+            self.settings.adopt(
+                options, self._executor.supervisor.call_back if calls_back else None
+            )
+        if options.counters:
+            self._executor.set_counters(*options.counters)
+
+    def examine(self, request: Request, steps: Planned, first: bool) -> None:
+        """Raises `Unforwardable` if a statement can't give the program's own result."""
+        executor, settings = self._executor, self.settings
         if request.flags & wire.EXACT:
             if self._always_lends:
                 raise Unforwardable("its broker has --borrow always", wire.NEED_FOR_STATEMENT)
@@ -58,17 +62,16 @@ class DropIn:
         if request.flags & wire.EXACT or settings.replacing:
             for plan, rows, _ in steps:
                 self._examine(request, plan, rows, first)
-        return steps
 
-    def run(self, request: Request, steps: Planned, supervisor: Supervisor) -> list[Any]:
+    def run(self, request: Request, steps: Planned) -> list[Any]:
         executor, db = self._executor, self._db
         executor.types = ()
         if request.flags & wire.MOVABLE:
-            results = self._run_movable(request, steps, supervisor)
+            results = self._run_movable(request, steps)
         else:
-            results = executor.run(request, steps, supervisor)
-        if request.options and "blob" in request.options:
-            self._write_blob(*request.options["blob"])
+            results = executor.run(request, steps)
+        if request.options.blob:
+            self._write_blob(*request.options.blob)
         last = results[-1] if results else (0, None, (), ())
         changes = db.total_changes() - self._before
         return [(*last, executor.types, changes, changes and db.changes())]
@@ -105,9 +108,9 @@ class DropIn:
         if self.settings.replacing:
             self.settings.replace_built_ins(bytecode, first)
 
-    def _run_movable(self, request: Request, steps: Planned, supervisor: Supervisor) -> list[Any]:
+    def _run_movable(self, request: Request, steps: Planned) -> list[Any]:
         try:
-            results = self._executor.run(request, steps, supervisor, _LARGEST_FORWARDED_RESULT)
+            results = self._executor.run(request, steps, _LARGEST_FORWARDED_RESULT)
         except LimitExceeded:
             if self._executor.interrupted:
                 raise

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 from onewriter._protocol import wire
 from onewriter._protocol.errors import Unavailable
 from onewriter_broker.core.store import Wait
+from onewriter_broker.disk import filesystems
 from onewriter_broker.disk.openers import Opener, openers_of
 from onewriter_broker.sqlite.file.identity import Signature, signature
 
+_WAL_WRITE_LOCK = 120  # the byte of the WAL index that a writer locks
 _REMEMBERED = 32
 _LOOK_EVERY = 1.0
 _ACTIVE_FOR = 60.0
@@ -76,36 +78,35 @@ class DirectWriters:
     def __init__(self, path: str) -> None:
         self.commits = 0  # at least
         self.refusal = ""
+        self.active_until = float("-inf")  # they count as active for a while after each sign
+        self.released_at = float("-inf")  # when the broker last let go of the file's lock
         self._path = path
-        self._active_at = self._released_at = float("-inf")
         self._look_at = self._busy_since = 0.0
         self._named: dict[int, str] = {}
         self._left: tuple[Signature, _Wal] | None = None
 
-    def are_active(self, now: float) -> bool:
-        return now - self._active_at < _ACTIVE_FOR
-
-    def note_lock(self, now: float) -> None:
-        self._active_at = now
+    def locked_out(self, now: float) -> Wait:
+        """What to raise when SQLite finds the file locked."""
+        self.active_until = now + _ACTIVE_FOR
+        holder = filesystems.lock_holder(self._path + "-shm", _WAL_WRITE_LOCK)
+        holder = holder or filesystems.lock_holder(self._path, None) or "another program"
+        return Wait(f"{holder} holds a lock on the file, outside the broker")
 
     def note_commits(self, count: int, now: float) -> None:
         if not self.commits:
             _log.warning("%s: another program writes to it directly", self._path)
         self.commits += count
-        self._active_at = now
+        self.active_until = now + _ACTIVE_FOR
         if now >= self._look_at:
             self._look_at = now + _LOOK_EVERY
             self.look()
 
     def leave_a_gap(self, now: float) -> None:
         """Before taking the lock. SQLite has no queue: a direct writer polls, and needs luck."""
-        if now - self._released_at >= _GAP:
+        if now - self.released_at >= _GAP:
             self._busy_since = now
         elif now - self._busy_since > _BURST:
             raise Wait("the broker is letting another program write", _GAP)
-
-    def released(self, now: float) -> None:
-        self._released_at = now
 
     def note_left(self) -> None:
         """We have closed the file, and nobody is stranded."""

@@ -4,8 +4,6 @@ import sqlite3
 
 import apsw
 
-from onewriter._protocol import wire
-
 _CLASSES: dict[int, type[sqlite3.Error]] = {
     apsw.SQLITE_INTERNAL: sqlite3.InternalError,
     apsw.SQLITE_NOTFOUND: sqlite3.InternalError,
@@ -36,8 +34,6 @@ def translate(error: BaseException, path: str | None = None) -> sqlite3.Error:
         return with_code(kind(f"{error}{where}"), code)
     if isinstance(error, apsw.Error | OverflowError):
         return sqlite3.ProgrammingError(str(error))
-    if isinstance(error, wire.Malformed):
-        return sqlite3.InterfaceError(f"a malformed request: {error}")
     if isinstance(error, UnicodeDecodeError):
         return sqlite3.OperationalError("Could not decode to UTF-8; CAST the column AS BLOB")
     if isinstance(error, OSError):

@@ -23,7 +23,9 @@ from onewriter_broker.sqlite.file.connection import CHECKPOINT_PAGES, Connection
 from onewriter_broker.sqlite.file.damage import has_lost_its_pages
 from onewriter_broker.sqlite.file.identity import (
     OVERWRITTEN,
+    SAME,
     SIDECAR_LOST,
+    TOUCHED,
     Identity,
     Signature,
     Verdict,
@@ -120,6 +122,12 @@ class File:
             if not re.fullmatch(r"[\w-]+", pragma.value or ""):
                 raise sqlite3.OperationalError(f"PRAGMA {pragma.name} has a bad value")
             self.connection.run(f"PRAGMA {pragma.name}='{pragma.value}'")
+
+    def is_in_place(self) -> bool:
+        try:
+            return self.identity.look() in (SAME, TOUCHED)
+        except (apsw.Error, OSError):
+            return False
 
     def wal_size(self) -> int:
         if self.identity.wal >= 0:

@@ -1,0 +1,249 @@
+"""What clients send, as types. docs/internals/protocol.md describes each field.
+
+Decoding checks a message against its type, so the code behind it can trust the shapes. It uses
+msgspec, which does both in one call. The client can't, since it also runs in other Pythons, where
+only msgpack has a form that needs no compiling.
+"""
+
+import sqlite3
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import msgpack
+from msgspec import Meta, MsgspecError, Struct
+from msgspec.msgpack import Decoder, Encoder
+
+from onewriter._protocol import wire
+from onewriter._protocol.errors import Unavailable
+
+MAX_ELEMENTS = 2_000_000
+_SMALL = 65_536  # bytes, which can't decode to too many elements
+_MAX_MAP = 32
+
+_Id = Annotated[bytes, Meta(max_length=256)]
+_Version = Literal[1]
+
+encode = Encoder().encode
+
+
+class Options(Struct, forbid_unknown_fields=True):
+    """An option changes what a request means, so an unknown one can't be skipped."""
+
+    key: Annotated[str, Meta(max_length=wire.MAX_KEY)] | None = None
+    digest: bytes | None = None
+    result: bytes | None = None
+    layout: tuple[str, ...] = ()
+    depth: int = 0
+    restore: bytes = b""
+    checkpoint: str = ""
+    keep: bool | None = None
+    # The rest are the drop-in's.
+    patience: float | None = None
+    pragmas: tuple[str, ...] = ()
+    functions: bytes = b""
+    counters: tuple[Any, ...] = ()
+    blob: tuple[Any, ...] = ()
+    ticket: float | None = None
+    borrow: str | None = None
+    follows: int = 0
+    alone: bool = False
+    joint: bool = False
+    reading: bool = False
+    repair: bool = False
+    reserve: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.key is None) != (self.digest is None):
+            raise ValueError("a key comes with a digest")
+
+    def operation(self, op: int) -> int:
+        """The reverse of `wire.spelling`."""
+        if op == wire.BEGIN and self.borrow is not None:
+            return wire.BORROW
+        if op == wire.WRITE and self.restore:
+            return wire.RESTORE
+        if op == wire.WRITE and self.checkpoint:
+            return wire.CLOSE if self.checkpoint == "close" else wire.CHECKPOINT
+        return op
+
+
+NO_OPTIONS = Options()
+
+Fields = tuple[
+    Annotated[int, Meta(gt=0)],  # number
+    Annotated[int, Meta(ge=wire.WRITE, le=wire.ROLLBACK)],  # op
+    int,  # flags
+    Annotated[float, Meta(gt=-1e12, lt=1e12)],  # deadline
+    int,  # thread
+    int,  # transaction
+    bytes | None,  # doubt
+    Options | None,
+    bytes,  # body
+]
+
+
+class Identity(Struct):
+    client: _Id
+    process: _Id
+    pid: int
+    program: Annotated[str, Meta(max_length=256)]
+    sqlite: int
+    floor: int
+    rowid: Annotated[int, Meta(le=2**63 - 1)]
+    zone: bytes | None = None
+    umask: int | None = None
+    limits: tuple[int, ...] = ()
+    hints: bool = False
+
+    def __post_init__(self) -> None:
+        if self.zone and b"\0" in self.zone:
+            raise ValueError("a zone has no NUL")
+
+
+class Message(Struct, array_like=True):
+    """Its tag is its first element. Elements after its fields are ignored."""
+
+
+class Hello(Message, tag=wire.HELLO):
+    version: _Version
+    identity: Identity
+
+
+class Requests(Message, tag=wire.REQUESTS):
+    floor: int
+    after: int
+    requests: list[Fields]
+
+
+class Poke(Message, tag=wire.POKE):
+    floor: int
+    sent: int
+
+
+class Confirm(Message, tag=wire.CONFIRM):
+    floor: int
+
+
+class Cancel(Message, tag=wire.CANCEL):
+    number: int
+
+
+class Answer(Message, tag=wire.ANSWER):
+    number: int
+    objection: str | None
+
+
+class Return(Message, tag=wire.RETURN):
+    serial: int
+    value: bytes
+
+
+class Watch(Message, tag=wire.WATCH):
+    version: _Version
+
+
+class Open(Message, tag=wire.OPEN):
+    version: _Version
+    path: bytes
+
+
+class OpenLog(Open, tag=wire.OPEN_LOG):
+    pass
+
+
+class Status(Message, tag=wire.STATUS):
+    version: int
+
+
+class Stop(Message, tag=wire.STOP):
+    version: int
+    patient: bool
+
+
+class Ping(Message, tag=wire.PING):
+    version: int
+
+
+class _Start(Message):
+    kind: Literal[1, 8, 16, 19]  # the messages that name their version
+    version: int
+
+
+_ForAFile = Hello | Requests | Poke | Confirm | Cancel | Answer | Return | Watch
+_MESSAGE: Decoder[Message] = Decoder(_ForAFile | Open | OpenLog | Status | Stop | Ping)
+_START = Decoder(_Start)
+# SQLite checks each parameter's type as it binds it.
+_STEPS: Decoder[list[wire.Step]] = Decoder(
+    list[tuple[str, tuple[tuple[Any, ...], ...], int | None]]
+)
+_ROWS = Decoder(list[tuple[Any, ...]])
+_UNDECODABLE = MsgspecError, ValueError, RecursionError, TypeError, msgpack.UnpackException
+
+
+def decode(frame: wire.Frame) -> Message:
+    """Raises only `Unavailable`, which ends the link."""
+    try:
+        return _MESSAGE.decode(frame if len(frame) <= _SMALL else _bounded(frame))
+    except _UNDECODABLE as error:
+        problem = _described(error)
+    with suppress(*_UNDECODABLE):
+        if _START.decode(frame).version != wire.PROTOCOL:
+            problem = (
+                f"this broker speaks protocol {wire.PROTOCOL} and the client another;"
+                " upgrade the older of the two, then run `onewriter stop` on the directory"
+            )
+    raise refusal(problem)
+
+
+def refusal(problem: str) -> Unavailable:
+    return Unavailable(f"the broker refuses a message: {problem}")
+
+
+def decode_steps(body: bytes) -> list[wire.Step]:
+    """The body of a WRITE or STATEMENTS request. Raises only `sqlite3.InterfaceError`."""
+    try:
+        return _STEPS.decode(body if len(body) <= _SMALL else _bounded(body))
+    except _UNDECODABLE as error:
+        raise malformed(_described(error)) from None
+
+
+def decode_values(packed: bytes) -> list[tuple[Any, ...]]:
+    """Rows of SQL values and booleans: a list of functions, or what one has returned."""
+    try:
+        rows = _ROWS.decode(_bounded(packed))
+    except _UNDECODABLE as error:
+        raise malformed(_described(error)) from None
+    if not all(isinstance(value, wire.Value) for row in rows for value in row):
+        raise malformed("an array of arrays of values was expected")
+    return rows
+
+
+def malformed(problem: str) -> sqlite3.InterfaceError:
+    return sqlite3.InterfaceError(f"a malformed request: {problem}")
+
+
+def _bounded(data: wire.Frame) -> wire.Frame:
+    """Count the elements before they are kept: a byte of input can become 70 in memory."""
+    left = MAX_ELEMENTS
+
+    def count(container: Any) -> None:
+        nonlocal left
+        if (left := left - len(container) - 4) < 0:
+            raise ValueError(f"a message has at most {MAX_ELEMENTS} elements")
+
+    msgpack.unpackb(
+        data,
+        use_list=False,
+        max_array_len=wire.MAX_ARRAY,
+        max_map_len=_MAX_MAP,
+        max_ext_len=0,
+        list_hook=count,
+        object_hook=count,
+    )
+    return data
+
+
+def _described(error: Exception) -> str:
+    """Those of msgspec name types and places. Some others quote the input, and so a parameter."""
+    is_plain = type(error) is ValueError or isinstance(error, MsgspecError)
+    return str(error)[:200] if is_plain else f"it is not valid msgpack ({type(error).__name__})"

@@ -16,9 +16,9 @@ COUNT = wire.pack([("UPDATE counter SET n = n + 1", [()], None)])
 class Peer:
     """It answers after so many polls, in turn. None stands for an answer that comes too late."""
 
-    def __init__(self, cores=2):
+    def __init__(self, cores=2, skips=0):
         self.now = self.spent = 0.0
-        self.spinner = Spinner(lambda: self.now, cores)
+        self.spinner = Spinner(lambda: self.now, cores, skips=skips)
         self._due = None
 
     def share_caught(self, delays, rounds=10_000):
@@ -47,6 +47,10 @@ def test_it_wastes_little_where_most_are_not_and_resumes_when_they_are(delays):
     peer.share_caught(delays)
     assert 0 < peer.spent < peer.now / 100
     assert peer.share_caught([2]) > 0.5
+
+
+def test_after_a_spin_in_vain_it_skips_as_many_as_it_was_told():
+    assert Peer(skips=3).share_caught([None, *[2] * 9]) == 0.6
 
 
 def test_it_never_spins_on_one_core():

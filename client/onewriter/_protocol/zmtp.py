@@ -21,7 +21,6 @@ _GREETING = _SIGNATURE + b"\3\0" + _MECHANISM + bytes(32)
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _NO_MESSAGE = _MORE | _COMMAND
 _SHORT_HEADERS = [bytes((0, size)) for size in range(256)]
-_HEADER_OF = dict(enumerate(_SHORT_HEADERS, 2))  # a short frame of this many bytes in all
 _CHUNK = 1 << 16
 _MOST_AT_ONCE = 4 << 20
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -88,9 +87,9 @@ class Stream:
             if not self._chunk:
                 for self._chunk in self._reads:  # noqa: B020
                     break
-            chunk = self._chunk
-            if self._between_messages and chunk[:2] == _HEADER_OF.get(len(chunk)):
-                self._chunk = b""
+            size = len(chunk := self._chunk) - 2
+            if self._between_messages and size > 0 and chunk[0] == 0 and chunk[1] == size:
+                self._chunk = b""  # it is one short message, as most are
                 return [chunk[2:]]
             self._gather()
         except BlockingIOError:

@@ -26,7 +26,11 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
 
 
 class Spinner:
-    def __init__(self, clock: Callable[[], float] = perf_counter, cores: int = _CORES) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = perf_counter, cores: int = _CORES, *, skips: int = 0
+    ) -> None:
+        """After a spin in vain, it sleeps through the next `skips` waits."""
+        self._skips, self._to_skip = skips, 0
         self._clock = clock
         self._saved = _FIRST_SAVED
         self._pause = _SHORTEST_PAUSE
@@ -34,6 +38,9 @@ class Spinner:
 
     def spin(self, poll: Callable[[int], Events], longest: float = LONGEST_SPIN) -> Events:
         """What `poll` has found, or nothing if the caller should sleep."""
+        if self._to_skip:
+            self._to_skip -= 1
+            return []
         clock = self._clock
         began = now = clock()
         if now < self._resume_at:
@@ -51,6 +58,7 @@ class Spinner:
 
     def _lose(self, seconds: float, now: float) -> None:
         self._saved -= seconds
+        self._to_skip = self._skips
         if self._saved < 0:
             self._saved, self._resume_at = _FIRST_SAVED, now + self._pause
             self._pause = min(4 * self._pause, _LONGEST_PAUSE)

@@ -20,6 +20,8 @@ from onewriter_broker.core.messages import Poke, decode, encode, refusal
 from onewriter_broker.core.store import FULL, GONE, SENT, Delivery
 from onewriter_broker.server.ports.interface import BACKLOG, ENVELOPE, HIGH_WATER, LINGER, Port
 
+# A holder that misses a spin often shares our core, and then would miss its next few too.
+_SKIPPED_SPINS = 3
 _MOST_ACCEPTS = 256
 # A socket holds some 200 kB, and a busy round takes 20 ms. So a long message gets time of its own.
 _LONG_MESSAGE, _LONG_TURN, _LONG_GAP = 1 << 20, 0.02, 0.002
@@ -43,7 +45,7 @@ class UnixPort(Port):
         self._by_descriptor: dict[int, _Peer] = {}
         self._pids: dict[bytes, int] = {}
         self._left: deque[tuple[float, bytes]] = deque()
-        self._spinner = Spinner()
+        self._spinner = Spinner(skips=_SKIPPED_SPINS)
         self._listen_at = 0.0  # while it has stopped accepting
         # `poll` takes longer with each client, and counts in milliseconds.
         self._poller = select.epoll() if hasattr(select, "epoll") else select.poll()

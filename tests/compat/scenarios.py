@@ -622,6 +622,24 @@ def a_move_keeps_what_the_program_has_seen_of_the_clock_and_of_chance():
     print(a.execute(ROWS).fetchall() == sorted(seen))
 
 
+def a_query_plan_follows_the_schema():
+    a, explain = _connect(isolation_level=None), "EXPLAIN QUERY PLAN SELECT * FROM t WHERE n = 1"
+    for change in "SELECT 1", "CREATE INDEX by_n ON t(n)":
+        a.execute(change)
+        _show(lambda: [row[3] for row in a.execute(explain)])
+
+
+def transactions_that_move_one_after_another():
+    a = _connect(isolation_level=None)
+    for number in range(100):
+        a.execute("BEGIN IMMEDIATE")
+        a.execute("UPDATE t SET n = n + 1")
+        if number < 20:
+            print(a.execute("PRAGMA freelist_count").fetchall())
+        a.execute("COMMIT")
+    _show(a.execute, "SELECT * FROM t")
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
     globals()[sys.argv[1]]()

@@ -39,6 +39,15 @@ def test_it_shows_the_same(path, tmp_path, name):
     assert not report["borrowed"] or name not in FORWARDED
 
 
+def test_after_some_moves_it_borrows_from_the_start_and_later_forwards_again(home, serve):
+    serve()
+    brokered(home, sys.executable, scenarios.__file__, "transactions_that_move_one_after_another")
+    report = file_status(home / "a.db")
+    [forwarded] = [each for each in report["statements"] if each["statement"].startswith("UPDATE")]
+    # Transactions 0, 1, 3, 7 and 15 move, and the 15 after the last of them borrow.
+    assert (report["borrowed"], forwarded["count"]) == (31, 5 + 69)
+
+
 def test_a_real_extension(home, tmp_path):
     probe = [WITH_EXTENSIONS, "-c", "import sqlite3; sqlite3.Connection.load_extension"]
     if not os.path.exists(WITH_EXTENSIONS) or subprocess.call(probe):

@@ -14,7 +14,7 @@ from onewriter._protocol import scanning, wire
 from onewriter._system import mutexes
 from onewriter.sqlite3 import _targets
 from onewriter.sqlite3._cursor import Cursor, Standard, columns_of, require_idle, shown_by
-from onewriter.sqlite3._executor import BULK_LOAD, ONLY_MAIN, Executor
+from onewriter.sqlite3._executor import ONLY_MAIN, Executor
 from onewriter.sqlite3._local import signals
 from onewriter.sqlite3._local.settings import Need, Settings
 from onewriter.sqlite3._local.sqlite import Local, is_legacy
@@ -31,6 +31,7 @@ from onewriter.sqlite3._statement import (
 )
 from onewriter.sqlite3._writing import open_file, values
 from onewriter.sqlite3._writing.databases import Brokered, Databases
+from onewriter.sqlite3._writing.forecast import BULK_LOAD
 from onewriter.sqlite3._writing.forwarding import BULK
 from onewriter.sqlite3._writing.functions import Functions
 from onewriter.sqlite3._writing.transaction import Transaction
@@ -104,9 +105,10 @@ class Engine:
                 self.executor.read_schema(statement)
             if self.transaction.forwarder.aborted is not None:
                 self.transaction.require_alive(statement)
-            if (route := statement.route) is READ:
-                wish = _OWN_PROGRAM if statement.verb == "EXPLAIN" else None
-                self.executor.read(cursor, statement, parameters, wish)
+            if statement.verb == "EXPLAIN":  # a cached one never notices a new schema
+                self.executor.read(cursor, Statement(str.__str__(sql)), parameters, _OWN_PROGRAM)
+            elif (route := statement.route) is READ:
+                self.executor.read(cursor, statement, parameters)
             elif route is WRITE:
                 self._write(cursor, statement, parameters)
             elif route is CONTROL:

@@ -15,10 +15,10 @@ from onewriter.sqlite3._local.sqlite import MAIN, TEMP, Local
 from onewriter.sqlite3._statement import READ, WRITE, Statement
 from onewriter.sqlite3._writing import values
 from onewriter.sqlite3._writing.databases import Databases
+from onewriter.sqlite3._writing.forecast import BULK_LOAD
 from onewriter.sqlite3._writing.forwarding import Outcome
 from onewriter.sqlite3._writing.transaction import HALF_READ, Transaction
 
-BULK_LOAD = Need("it is making a bulk load", strict=False)
 ONLY_MAIN = frozenset((MAIN,))
 
 _OWN_DECIMALS = Need("versions of SQLite read one of its numbers differently", strict=False)
@@ -142,8 +142,8 @@ class Executor:
             return (
                 BULK_LOAD if self._forwarder.is_bulk else HALF_READ if transaction.fetched else None
             )
-        if transaction.was_bulk and self._local.in_transaction:
-            return BULK_LOAD
+        if transaction.forecast.need and (statement.locks or self._local.in_transaction):
+            return transaction.forecast.need
         snapshot = transaction.snapshot
         if snapshot.is_half_read() or snapshot.is_undated or transaction.would_block_broker():
             return HALF_READ
@@ -179,7 +179,6 @@ class Executor:
                     if not statement.may_repair or never or self._forwarder.open:
                         raise
                     need = Need("it may be repairing the file")
-            transaction.was_bulk |= need is BULK_LOAD
             locally(cursor, statement, parameters[0])
         except sqlite3.OperationalError as error:
             if str(error).startswith(_LOCKED) and statement.route is WRITE:

@@ -25,6 +25,7 @@ from onewriter.sqlite3._writing import values
 from onewriter.sqlite3._writing.borrowing import Borrower, replaced
 from onewriter.sqlite3._writing.databases import Brokered, Databases
 from onewriter.sqlite3._writing.fetched import FetchedQueries
+from onewriter.sqlite3._writing.forecast import Forecast
 from onewriter.sqlite3._writing.forwarding import BULK, Forwarded, Forwarder
 from onewriter.sqlite3._writing.functions import Functions
 
@@ -51,7 +52,7 @@ class Transaction:
         self.active = False  # there may be something for `settle` to end
         self.implicit = False  # the module began it
         self.wrote_locally = False
-        self.was_bulk = False  # the last one
+        self.forecast = Forecast()
         self.writing = 0  # local writes that are running, and writable blobs that are open
         self._local = local
         self._databases = databases
@@ -238,7 +239,8 @@ class Transaction:
         if self.forwarder.open and self.forwarder.wrote:  # SQLite has ended the local one alone
             self._doomed = _cut_short(self._main.path)
         if self.borrower.loans:
-            self.was_bulk &= self.counters.total - self._total_at_start >= BULK
+            changes = self.counters.total - self._total_at_start
+            self.forecast.ended_borrowing(was_bulk=changes >= BULK)
             self.snapshot.forget_date()
         self.forwarder.close()
         self.borrower.give_back()
@@ -253,6 +255,7 @@ class Transaction:
         if forwarder.open:
             renewed = self.fetched.run_again(self._query_at_broker)
             forwarder.commit()
+            self.forecast.ended_forwarded()
             self._main.file.look_at = 0.0
         elif self.borrower.loans:
             self.borrower.require_in_place()
@@ -384,6 +387,7 @@ class Transaction:
             return False
         if moved:
             forwarder.close()
+            self.forecast.moved(need)
             self.wrote_locally = True
             if self._local.query_only:
                 self._local.lock()

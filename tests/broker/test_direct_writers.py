@@ -130,7 +130,7 @@ def test_a_busy_broker_leaves_a_gap_in_which_sqlites_busy_handler_is_sure_to_try
         except Wait as wait:
             gaps.append((now, now := now + wait.seconds + 1e-6))
         else:
-            writers.released(now := now + 0.02)  # the longest group
+            writers.released_at = now = now + 0.02  # the longest group
     tries = [0, 1, 3, 8, 18, 33, 53, 78, 103, 128]  # in milliseconds
     for start in range(1500):
         assert any(a <= (start + at) / 1000 < b for at in tries for a, b in gaps), start

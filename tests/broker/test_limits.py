@@ -69,6 +69,9 @@ def step(sql, *values):
         [msgpack.packb([99])],
         [msgpack.packb([wire.HELLO, 2, {}])],
         [msgpack.packb([wire.REQUESTS, 1, 0, [[1, 0, 0, "soon", 1, 0, None, None, b""]]])],
+        [msgpack.packb([wire.REQUESTS, 1, 0, [[1, 0, 0, 1.0, 1, 0, None, {"new": 1}, b""]]])],
+        [msgpack.packb([wire.REQUESTS, 1, 0, [[1, 0, 0, 1.0, 1, 0, None, {"key": "k"}, b""]]])],
+        [b"\x94\2\1\0\xdd\x7f\xff\xff\xff"],
         [msgpack.packb([wire.CONFIRM, 1]), b"more"],
         [msgpack.packb([wire.STOP, 1, False])],
         [msgpack.packb([[{}] * 60_000] * 100)],
@@ -82,11 +85,22 @@ def test_a_malformed_message_gets_an_error_and_changes_nothing(db, path, frames)
     assert db.execute(INSERT, (1,)).lastrowid == 1
 
 
+@pytest.mark.parametrize("message", [[wire.HELLO, 2, {}], [wire.WATCH, 2], [wire.OPEN, 2, 0]])
+def test_another_version_of_the_protocol_is_named(db, path, message):
+    with closing(Peer(path)) as peer:
+        peer.send(*message)
+        assert "speaks protocol 1 and the client another" in peer.receive()[1][1]
+
+
 def test_a_malformed_body_fails_its_own_request(db, path):
     with closing(Peer(path)) as peer:
-        for body in b"\xc1", step(INSERT, [1]), step(INSERT, 2**63), step(INSERT), step("\0"):
+        for body in step(INSERT, 2**63), step(INSERT), step("\0"):
             peer.request(body)
             assert peer.error()
+        second_row_is_wrong = msgpack.packb([[INSERT, [[1], [{}]], None]])
+        for body in b"\xc1", step(INSERT, [1]), second_row_is_wrong:
+            peer.request(body)
+            assert "malformed" in peer.error()
         peer.request(step(f"{INSERT}; COMMIT", 1))
         assert "one statement" in peer.error()
         peer.request(b"", options={"restore": b"../elsewhere.db"})

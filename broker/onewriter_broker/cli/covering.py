@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from onewriter_broker import settings
-from onewriter_broker.cli.serve import with_settings
+from onewriter_broker.cli.commands.serve import with_settings
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

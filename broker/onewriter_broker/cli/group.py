@@ -1,4 +1,4 @@
-"""The list of subcommands. Each is a module in this folder, imported only when it is used.
+"""The list of subcommands. Each is a module in `commands`, imported only when it is used.
 
 A subcommand reports bad input by raising `sqlite3.Error`, `OSError` or `click.ClickException`;
 `main` turns those into one line and a non-zero status.
@@ -62,7 +62,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = None
         if cmd_name in _COMMANDS:
-            command = getattr(importlib.import_module(f"{__package__}.{cmd_name}"), cmd_name)
+            module = importlib.import_module(f"{__package__}.commands.{cmd_name}")
+            command = getattr(module, cmd_name)
         else:
             for entry in _plugins().select(name=cmd_name):
                 command = entry.load()

@@ -71,9 +71,8 @@ class Holder:
 
     def route(self, request: Request, now: float) -> None:
         """Take a request that names a transaction. This never touches the store."""
-        client, held = request.client, self.current
-        is_its_own = held and held.client is client and held.first.number == request.transaction
-        if held is None or held.borrows or not is_its_own:
+        client = request.client
+        if (held := self.held_by(client, request.transaction)) is None or held.borrows:
             self._turn_down(request)
             return
         if held.reserved:
@@ -141,14 +140,10 @@ class Holder:
         if held.closing is not None and not held.question:
             self._conclude(held, held.closing)
         while held.waiting and held.seated and held.closing is None and self.current is held:
-            request = held.waiting.popleft()
-            if request.cancelled or held.first.cancelled:
-                held.waiting.appendleft(request)
+            if held.waiting[0].cancelled or held.first.cancelled:
                 self.abort("its client gave up on a request", self._clock())
                 break
-            if request.body:
-                held.latest = request
-            self._step(held, request)
+            self._step(held, held.waiting.popleft())
             held.heard = self._clock()
         return self._clock()
 
@@ -219,6 +214,8 @@ class Holder:
         self._sessions.fail(request, error)
 
     def _step(self, held: Transaction, request: Request) -> None:
+        if request.body:
+            held.latest = request
         ran, request.outcome, request.wrote = self._group.run(request)
         if ran is not DONE and self._group.members:
             held.waiting.appendleft(request)

@@ -70,16 +70,16 @@ class Connection(Querying):
 
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
-        body, driver = self._dialect.body_of(sql, parameters), self._driver
-        if driver is not None and key is None and not (self._holders or self._layout):
-            driver.complete(request := Request(wire.WRITE, self._flags, 0, body))
-            if request.error is not None:
-                raise request.error
-            result = request.results[0]
-            return Result(result[0], result[1], result[2], result[3])
-        if driver is None and self._keep_for_first_write(sql):
-            return Result(0, None, (), ())
-        return operations.merged(self._write(bodies.Work([body]), key))
+        request = Request(wire.WRITE, self._flags, 0, self._dialect.body_of(sql, parameters))
+        if (driver := self._driver) is None or key is not None or self._holders or self._layout:
+            if driver is None and self._keep_for_first_write(sql):
+                return Result(0, None, (), ())
+            driver = self._prepare(request, key)
+        driver.complete(request)
+        if request.error is not None:
+            raise request.error
+        result = request.results[0]
+        return Result(result[0], result[1], result[2], result[3])
 
     def executemany(
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
@@ -97,12 +97,10 @@ class Connection(Querying):
 
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
-        body, flags = self._dialect.body_of(sql, parameters), self._flags | wire.PIPELINED
-        driver = self._writer() if self._holders or self._driver is None else self._driver
-        if key is None and not self._layout:
-            request = Request(wire.WRITE, flags, 0, body)
-        else:
-            request = operations.write_request(self._with_layout(bodies.Work([body])), flags, key)
+        body = self._dialect.body_of(sql, parameters)
+        request = Request(wire.WRITE, self._flags | wire.PIPELINED, 0, body)
+        if (driver := self._driver) is None or key is not None or self._holders or self._layout:
+            driver = self._prepare(request, key)
         driver.submit(request)
         return Pending(driver, request)
 
@@ -175,8 +173,14 @@ class Connection(Querying):
         [[kept]] = self._writer().call(Request(wire.RESTORE, options={"restore": staged}))[0][3]
         return bytes(kept) if kept else None
 
+    def _prepare(self, request: Request, key: str | None) -> Writer:
+        """What a single statement seldom needs: a new writer, a key, or a new file's layout."""
+        driver = self._writer()
+        request.options = operations.options_of([request.body], key, self._take_layout())
+        return driver
+
     def _write(self, work: bodies.Work, key: str | None) -> Results:
-        driver = self._writer() if self._holders or self._driver is None else self._driver
+        driver = self._writer()
         work = self._with_layout(work) if self._layout else work
         return driver.run(operations.write(work, self._flags, key))
 

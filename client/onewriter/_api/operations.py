@@ -22,12 +22,26 @@ _MOST_TRIES = 20
 
 def write_request(work: Work, flags: int, key: str | None) -> Request:
     """What starts `work` outside a transaction: all of it, unless it has several parts."""
-    options = _options(work, key) if key is not None or work.layout else None
+    options = options_of(work.parts, key, work.layout) if key is not None or work.layout else None
     if work.foreign_keys is not None:
         flags = flags & ~wire.FOREIGN_KEYS | (wire.FOREIGN_KEYS if work.foreign_keys else 0)
     if len(work.parts) > 1:
         return Request(wire.BEGIN, flags, 0, b"", options)
     return Request(wire.WRITE, flags | work.flags, 0, work.parts[0], options)
+
+
+def options_of(parts: list[Any], key: str | None, layout: tuple[str, ...]) -> wire.Options | None:
+    options: dict[str, Any] = {"layout": layout} if layout else {}
+    if key is not None:
+        if not isinstance(key, str):
+            raise TypeError(f"key must be a str, not {type(key).__name__}")
+        if not 0 < len(key.encode()) <= wire.MAX_KEY:
+            raise ValueError(f"key must have between 1 and {wire.MAX_KEY} bytes")
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part if type(part) is bytes else wire.pack(part))
+        options.update(key=key, digest=digest.digest())
+    return options or None
 
 
 def write(work: Work, flags: int, key: str | None) -> Operation[Results]:
@@ -140,17 +154,3 @@ def _parts(work: Work, transaction: int) -> Operation[Results]:
         yield request
         results += request.results
     return tuple(results)
-
-
-def _options(work: Work, key: str | None) -> wire.Options:
-    options: dict[str, Any] = {"layout": work.layout} if work.layout else {}
-    if key is not None:
-        if not isinstance(key, str):
-            raise TypeError(f"key must be a str, not {type(key).__name__}")
-        if not 0 < len(key.encode()) <= wire.MAX_KEY:
-            raise ValueError(f"key must have between 1 and {wire.MAX_KEY} bytes")
-        digest = hashlib.sha256()
-        for part in work.parts:
-            digest.update(part if type(part) is bytes else wire.pack(part))
-        options.update(key=key, digest=digest.digest())
-    return options

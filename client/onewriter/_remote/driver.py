@@ -110,7 +110,7 @@ class Driver(Writer):
 
     def complete(self, goal: Request | Until) -> None:
         """Send a request if it is new. Then serve the session, or sleep, until it is done."""
-        me, inside = get_ident(), self._thread.inside
+        me, inside, spin = get_ident(), self._thread.inside, 0.0
         request: Any = None if goal.number else goal
         if inside.locked():
             self._complete_apart(request)
@@ -118,7 +118,10 @@ class Driver(Writer):
         try:
             with inside, self._mutex:
                 began = monotonic()
-                spin = self._catch_up() if request is None else self._send(request, me, began)
+                if request is None:
+                    self._catch_up()
+                else:
+                    spin = self._send(request, me, began)
                 if goal.done:
                     return
                 if self._leader:
@@ -255,7 +258,7 @@ class Driver(Writer):
             self._wake_others()
         return heard
 
-    def _catch_up(self) -> float:
+    def _catch_up(self) -> None:
         """`_listen`, for a thread that nothing has woken. A broker's end is behind all it sent."""
         awaited, now = len(self._session.pending), monotonic()
         if now > self._fresh_until:
@@ -265,7 +268,6 @@ class Driver(Writer):
             self._send_due(now, awaited)
             if len(self._session.pending) < awaited:
                 self._wake_others()
-        return 0.0
 
     def _send_due(self, now: float, awaited: int) -> None:
         while self._abandoned:

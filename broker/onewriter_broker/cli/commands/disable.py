@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import click
 
 from onewriter._system.spelling import real_path
+from onewriter_broker.cli.commands.stop import stop
 from onewriter_broker.cli.output import echo
-from onewriter_broker.cli.stop import stop
 from onewriter_broker.printable import printable
 from onewriter_broker.tools.adopt import interpreters, processes, records, report
 

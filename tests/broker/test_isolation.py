@@ -58,6 +58,14 @@ def test_a_failure_spoils_nothing_for_its_neighbours(db, path, wrecker):
     assert not rows(path, "SELECT * FROM child")
 
 
+def test_a_statement_that_does_not_compile_makes_no_neighbour_run_again(db, path):
+    with gathered(path, 2):
+        good, bad = db.submit(INSERT, (1,)), db.submit("INSERT INTO missing VALUES (1)")
+    with pytest.raises(sqlite3.OperationalError, match="no such table"):
+        bad.result()
+    assert (good.result().rowcount, file_status(path)["reruns"]) == (1, 0)
+
+
 @pytest.mark.parametrize("neighbours", [0, 1])
 @pytest.mark.parametrize(
     "second_row_fails",

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import msgpack
 import pytest
-import zmq
 
 import onewriter
 from onewriter._protocol import lockfile, wire
-from onewriter._remote import discovery
 from onewriter_broker.server.asking import exchange
+from tests.broker.raw_client import Peer, step
 from tests.support import column, eventually, file_status
 
 CREATE = "CREATE TABLE t(v)"
@@ -22,42 +21,6 @@ INSERT = "INSERT INTO t(v) VALUES (?)"
 NOBODY = 65534
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-
-
-class Peer:
-    """A client that follows the protocol only as far as a test wants."""
-
-    def __init__(self, path):
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.linger, self.socket.rcvtimeo, self.socket.rcvhwm = 0, 60_000, 1
-        self.socket.connect("ipc://" + discovery.locate(str(path), False, 1e12).path)
-        details = {"client": os.urandom(8), "process": b"", "program": "peer"}
-        self.send(wire.HELLO, 1, {**details, "pid": 1, "sqlite": 0, "floor": 1, "rowid": 0})
-        assert self.receive()[0] == wire.WELCOME
-        self.last = 0
-
-    def send(self, *message):
-        self.socket.send(msgpack.packb(message))
-
-    def request(self, body, op=wire.WRITE, options=None):
-        self.last += 1
-        request = self.last, op, 0, 1e11, 1, 0, None, options, body
-        self.send(wire.REQUESTS, 1, self.last - 1, [request])
-
-    def receive(self):
-        return msgpack.unpackb(self.socket.recv())
-
-    def error(self):
-        status, description = msgpack.unpackb(self.receive()[2][0][1])
-        assert status == wire.FAILED
-        return description[1]
-
-    def close(self):
-        self.socket.close()
-
-
-def step(sql, *values):
-    return msgpack.packb([[sql, [values], None]])
 
 
 @pytest.mark.parametrize(

@@ -629,6 +629,13 @@ def a_query_plan_follows_the_schema():
         _show(lambda: [row[3] for row in a.execute(explain)])
 
 
+def an_explained_pragma_still_acts():
+    a = _connect(isolation_level=None)
+    a.execute("CREATE TABLE child(t REFERENCES t)")
+    a.execute("EXPLAIN PRAGMA foreign_keys=ON").fetchall()
+    _show(a.execute, "INSERT INTO child VALUES (99)")
+
+
 def transactions_that_move_one_after_another():
     a = _connect(isolation_level=None)
     for number in range(100):

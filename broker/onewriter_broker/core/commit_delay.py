@@ -21,9 +21,7 @@ class CommitDelay:
         self._pause = self._paused = 0  # in groups
 
     def wait_until(self) -> float:
-        """Call when the open group has nothing more to run."""
-        if not self.awaited:
-            return 0.0
+        """Call when the open group has nothing more to run, and some are awaited."""
         self._at_first = self._at_first or len(self.awaited)
         return self._until
 

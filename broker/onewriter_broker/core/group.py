@@ -52,6 +52,7 @@ class Group:
         self.open = False
         self.full_at = 0.0  # from this time on it takes no more members
         self.members: list[Request] = []
+        self.permitted: Request | None = None  # the new request that a restricted store has taken
         self.doubted: list[Request] = []  # queued requests that may have been applied already
         self.running: Request | None = None
         self.running_since = 0.0
@@ -69,7 +70,8 @@ class Group:
 
     def begin(self, request: Request) -> None:
         self.runner = self._store.begin(request, self.supervisor)
-        self.open = True
+        is_permitted = self._store.restricted and request.state is QUEUED
+        self.open, self.permitted = True, request if is_permitted else None
         self.full_at = self._clock() + MAX_SECONDS
         self._bytes = 0
 
@@ -83,6 +85,7 @@ class Group:
 
     def operate(self, request: Request) -> bytes:
         """In the place of a group. Raises what the store raises."""
+        self._sessions.pass_on_floors()
         self.running, self.running_since = request, self._clock()
         try:
             return self._store.operate(request, self.supervisor)

@@ -1,8 +1,10 @@
 """What clients send, as types. docs/internals/protocol.md describes each field.
 
-Decoding checks a message against its type, so the code behind it can trust the shapes. It uses
-msgspec, which does both in one call. The client can't, since it also runs in other Pythons, where
-only msgpack has a form that needs no compiling.
+Decoding checks a message against its type, so the code behind it can trust the shapes. Only a
+statement's parameters are left for SQLite to check, as it binds them.
+
+msgspec decodes and checks in one call. The client can't use it, since the client also runs in other
+Pythons, where only msgpack has a form that needs no compiling.
 """
 
 import sqlite3
@@ -172,7 +174,6 @@ class _Start(Message):
 _ForAFile = Hello | Requests | Poke | Confirm | Cancel | Answer | Return | Watch
 _MESSAGE: Decoder[Message] = Decoder(_ForAFile | Open | OpenLog | Status | Stop | Ping)
 _START = Decoder(_Start)
-# SQLite checks each parameter's type as it binds it.
 _STEPS: Decoder[list[wire.Step]] = Decoder(
     list[tuple[str, tuple[tuple[Any, ...], ...], int | None]]
 )
@@ -226,10 +227,11 @@ def _bounded(data: wire.Frame) -> wire.Frame:
     """Count the elements before they are kept: a byte of input can become 70 in memory."""
     left = MAX_ELEMENTS
 
-    def count(container: Any) -> None:
+    def count(container: Any) -> Any:
         nonlocal left
         if (left := left - len(container) - 4) < 0:
             raise ValueError(f"a message has at most {MAX_ELEMENTS} elements")
+        return container
 
     msgpack.unpackb(
         data,

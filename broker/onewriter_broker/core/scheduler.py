@@ -10,6 +10,7 @@ import random
 import sqlite3
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 
 from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded, Unavailable
@@ -196,6 +197,8 @@ class Scheduler:
         group = self.group
         if request.late or request.state is IN_DOUBT or request.op < wire.WRITE:
             return False
+        if self._store.restricted and request.state is QUEUED and request is not group.permitted:
+            return False
         if not group.members:
             return True
         if group.runner.sealed:
@@ -223,9 +226,6 @@ class Scheduler:
             if client.reply_bytes > self._most_unread:
                 problem = f"this client has too many unread results from {self._path}"
                 self.sessions.fail(request, LimitExceeded(f"{problem} (--max-result)"))
-                return
-            if self._store.refusal is not None and op <= wire.BEGIN:
-                self.sessions.fail(request, self._store.refusal)
                 return
         if op == wire.BEGIN:
             self.holder.seat(request, now)
@@ -290,8 +290,9 @@ class Scheduler:
 
     def _open_for_doubts(self, now: float) -> float | None:
         # While the store is failing, a request in doubt must go on waiting for its receipt.
-        writers = [each for each in self.queue if each.op >= wire.WRITE or each.state is IN_DOUBT]
-        request = next((each for each in writers if each.state is not IN_DOUBT), writers[0])
+        ahead = takewhile(lambda each: each.op != wire.RESTORE, self.queue)
+        fresh = (each for each in ahead if each.op >= wire.WRITE and each.state is not IN_DOUBT)
+        request = next(fresh, self.group.doubted[0])
         if not self._begin(request, now):
             return 0.0
         self._settle_doubts()

@@ -101,8 +101,8 @@ class Store(Protocol):
     crashed: bool
     """The last broker to have the file seems to have died with it open."""
 
-    refusal: sqlite3.Error | None
-    """Why the open group takes no new write or transaction, if it doesn't."""
+    restricted: bool
+    """As of the last `begin`, it refuses most requests. So each must begin a group of its own."""
 
     def begin(self, request: Request, supervisor: Supervisor) -> Runner:
         """Open a group for `request`. From here on, all that can be read is durable.

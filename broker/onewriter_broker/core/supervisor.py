@@ -184,7 +184,7 @@ class Supervisor:
         return self._obstacle_since if self.obstacle else now
 
     def _blocker(self, now: float) -> str:
-        if self.obstacle:
+        if self.obstacle and not self._group.running:
             return self.obstacle
         if self._holder.current:
             return self._holder.current.describe(now)

@@ -48,8 +48,7 @@ class Log:
     ) -> None:
         self.ledger = b""
         self.changes = None
-        self.refusal: sqlite3.Error | None = None
-        self.sealed = self.crashed = False
+        self.sealed = self.crashed = self.restricted = False
         self._path = path
         self._claim = claim
         self._clock = clock
@@ -94,7 +93,7 @@ class Log:
             return NEEDS_ROOM, b"", False
         if self._target.verbatim:
             return self._run_verbatim(request.body, self._target.descriptor)
-        is_plain = request.op == wire.WRITE and request.options is NO_OPTIONS
+        is_plain = request.op == wire.WRITE and request.options == NO_OPTIONS
         if not (is_plain and request.body.endswith(b"\n")):
             return DONE, wire.failure(malformed(_ONLY_LINES)), False
         self._lines.append(request.body)

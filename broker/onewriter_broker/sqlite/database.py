@@ -45,8 +45,7 @@ class Database:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.ledger = b""
-        self.crashed = False
-        self.refusal: sqlite3.Error | None = None
+        self.crashed = self.restricted = False
         self._path = path
         self._marker = os.fsencode(freezing.marker_of(path))
         self._settings = settings
@@ -85,11 +84,15 @@ class Database:
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
             raise self._obstacle(error) from None
         self._opened, opened.executor.supervisor = opened, supervisor
-        self.refusal = freezing.refusal(self._path) if os.access(self._marker, os.F_OK) else None
         self.ledger = opened.ledger.name if opened.ledger else b""
         # A foreign commit between a rollback and its replay would fail an innocent transaction.
         opened.runner.sharing = now >= direct.active_until and not self._settings.no_shared_commits
         opened.file.db.set_busy_timeout(BUSY_TIMEOUT_MS)
+        frozen = os.access(self._marker, os.F_OK)
+        self.restricted = frozen or bool(lifecycle.health.damage)
+        if frozen and request.state is QUEUED and request.op in (wire.WRITE, wire.BEGIN):
+            self.rollback()
+            raise freezing.refusal(self._path)
         return opened.runner
 
     def operate(self, request: Request, supervisor: Supervisor) -> bytes:

@@ -196,6 +196,14 @@ class Executor:
             plan.bytecode = Bytecode(program, self._text_columns)
         return plan.bytecode
 
+    def compiles(self, plan: Plan, row: wire.Row) -> bool:
+        """False only if the statement itself is at fault, and so can't have begun to run."""
+        try:
+            self.bytecode(plan, row)
+        except (apsw.Error, UnicodeDecodeError) as error:
+            return not isinstance(error, apsw.SQLError | apsw.AuthError)
+        return True
+
     def has_virtual_table(self) -> bool:
         if self._virtual is None:
             query = "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND rootpage = 0"

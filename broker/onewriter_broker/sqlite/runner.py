@@ -39,13 +39,6 @@ class _Failed(Exception):
         self.error, self.ran, self.wrote = error, ran, wrote
 
 
-def _may_have_left_rows(error: Exception) -> bool:
-    """SQLite 3.53 keeps a statement's earlier rows, uncounted, unless a constraint stopped it."""
-    code = code_of(error)
-    is_constraint = code & 0xFF == apsw.SQLITE_CONSTRAINT
-    return code == apsw.SQLITE_CONSTRAINT_DATATYPE or (code != 0 and not is_constraint)
-
-
 class Runner:
     def __init__(
         self,
@@ -154,7 +147,7 @@ class Runner:
         if not first:
             if special or not (whole or self.replayable()):
                 raise NeedsRoom
-            # The first member is undone with the group, and one statement mostly undoes itself.
+            # The first member is undone with the group. One statement is too, if it leaves rows.
             savepoint = savepoint or (whole and (len(steps) != 1 or len(rows) != 1))
         elif special:
             self.sealed, self._repeatable, savepoint = True, False, not whole
@@ -173,7 +166,7 @@ class Runner:
             outcome = encode((wire.OK, results))
         except Exception as error:
             keeps = drop_in is not None and not special and drop_in.keeps_part(request, error)
-            raise self._undo(error, whole, savepoint, special, keeps, before) from None
+            raise self._undo(error, steps, whole, savepoint, keeps, before) from None
         if savepoint:
             self._connection.run("RELEASE request")
         if options is not NO_OPTIONS:
@@ -198,9 +191,9 @@ class Runner:
     def _undo(
         self,
         error: Exception,
+        steps: Planned,
         whole: bool,
         savepoint: bool,
-        special: bool,
         keeps: bool,
         before: int,
     ) -> _Failed:
@@ -210,13 +203,24 @@ class Runner:
             return _Failed(error, SPOILED)
         if savepoint and not keeps:
             return _Failed(error, DONE if self._undo_to("request") else SPOILED)
-        if whole and (_may_have_left_rows(error) or ((special or changed) and not keeps)):
+        uncounted = self._may_have_left_rows(error, steps)
+        marked = changed or any(plan.special for plan, _, _ in steps)
+        if whole and (uncounted or (marked and not keeps)):
             return _Failed(error, SPOILED)
         if whole and changed:
             self._executor.require_foreign_keys()
         if savepoint:
             self._connection.run("RELEASE request")
-        return _Failed(error, wrote=changed)
+        return _Failed(error, wrote=changed or uncounted)
+
+    def _may_have_left_rows(self, error: Exception, steps: Planned) -> bool:
+        """SQLite 3.53 keeps a statement's earlier rows, uncounted, unless a constraint stops it."""
+        code = code_of(error)
+        is_constraint = code & 0xFF == apsw.SQLITE_CONSTRAINT
+        if not code or (is_constraint and code != apsw.SQLITE_CONSTRAINT_DATATYPE):
+            return False
+        compiles = self._executor.compiles
+        return any(plan.changes and rows and compiles(plan, rows[0]) for plan, rows, _ in steps)
 
     def _result_of(
         self, failed: _Failed, request: Request, first: bool, drop_in: DropIn | None

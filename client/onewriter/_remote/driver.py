@@ -163,8 +163,8 @@ class Driver(Writer):
         if self._thread.inside.locked():
             raise sqlite3.ProgrammingError(_INTERRUPTED)
         with self._thread.inside, self._mutex:
+            asked = self._session.asked = {}
             self._send(request, get_ident(), monotonic())
-        asked = self._session.asked
         self.complete(heard := Until(lambda: request.done or request.number in asked))
         while (call := asked.pop(request.number, None)) and not request.done:
             self.notify((wire.RETURN, call[0], evaluate(call[1])))
@@ -239,16 +239,17 @@ class Driver(Writer):
             return LONGEST_SPIN  # it waits for no other client and no disk
         return LONGEST_FOR_A_COMMIT if session.is_lone else 0.0
 
-    def _listen(self, thread: int, now: float) -> bool:
-        """Take in what has come, and then send what is due. Returns whether anything had come."""
-        session, channel, heard = self._session, self._channel, False
+    def _listen(self, thread: int, now: float, *, to_the_end: bool = False) -> None:
+        """Take in what has come, and then send what is due."""
+        session = self._session
         awaited = len(pending := session.pending)
-        if channel is not None:
-            for frame in channel.receive():
+        while (channel := self._channel) is not None:
+            for frame in (frames := channel.receive()):
                 session.receive(frame, now)
-                heard = True
             if channel.ended or not session.linked:
                 self._lose_link()
+            if not (to_the_end and frames):
+                break
         self._fresh_until = now + _FRESH
         if pending:
             session.tick(now)  # only now: a reply that has arrived beats its deadline
@@ -256,14 +257,12 @@ class Driver(Writer):
             self._send_due(now, awaited)
         if (self._followers or self._leader != thread) and len(pending) < awaited:
             self._wake_others()
-        return heard
 
     def _catch_up(self) -> None:
-        """`_listen`, for a thread that nothing has woken. A broker's end is behind all it sent."""
+        """`_listen`, for a thread that nothing has woken. A dead broker's end may be unread."""
         awaited, now = len(self._session.pending), monotonic()
         if now > self._fresh_until:
-            while self._listen(_NOBODY, now):
-                pass
+            self._listen(_NOBODY, now, to_the_end=True)
         else:
             self._send_due(now, awaited)
             if len(self._session.pending) < awaited:

@@ -105,9 +105,10 @@ class Engine:
                 self.executor.read_schema(statement)
             if self.transaction.forwarder.aborted is not None:
                 self.transaction.require_alive(statement)
-            if statement.verb == "EXPLAIN":  # a cached one never notices a new schema
+            if (route := statement.route) is READ and statement.verb == "EXPLAIN":
+                # A cached one would never notice a new schema.
                 self.executor.read(cursor, Statement(str.__str__(sql)), parameters, _OWN_PROGRAM)
-            elif (route := statement.route) is READ:
+            elif route is READ:
                 self.executor.read(cursor, statement, parameters)
             elif route is WRITE:
                 self._write(cursor, statement, parameters)

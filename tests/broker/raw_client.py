@@ -1,0 +1,58 @@
+"""The wire protocol, spoken by hand."""
+
+import os
+
+import msgpack
+import zmq
+
+from onewriter._protocol import wire
+from onewriter._remote import discovery
+
+
+class Peer:
+    """A client that follows the protocol only as far as a test wants."""
+
+    def __init__(self, path):
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.linger, self.socket.rcvtimeo, self.socket.rcvhwm = 0, 60_000, 1
+        self.socket.connect("ipc://" + discovery.locate(str(path), False, 1e12).path)
+        details = {"client": os.urandom(8), "process": b"", "program": "peer"}
+        self.send(wire.HELLO, 1, {**details, "pid": 1, "sqlite": 10**9, "floor": 1, "rowid": 0})
+        assert self.receive()[0] == wire.WELCOME
+        self.last = 0
+
+    def send(self, *message):
+        self.socket.send(msgpack.packb(message))
+
+    def request(self, body, op=wire.WRITE, options=None):
+        self.last += 1
+        request = self.last, op, 0, 1e11, 1, 0, None, options, body
+        self.send(wire.REQUESTS, 1, self.last - 1, [request])
+
+    def outcomes(self, *requests):
+        """Each is a body, its options and its doubt. They are sent in one message."""
+        after, self.last, found = self.last, self.last + len(requests), {}
+        fields = [
+            (number, wire.WRITE, 0, 1e11, 1, 0, doubt, options, body)
+            for number, (body, options, doubt) in enumerate(requests, after + 1)
+        ]
+        self.send(wire.REQUESTS, after + 1, after, fields)
+        while len(found) < len(requests):
+            found.update(self.receive()[2])
+        outcomes = (msgpack.unpackb(found[number]) for number in sorted(found))
+        return [value[0] if failed else "ok" for failed, value in outcomes]
+
+    def receive(self):
+        return msgpack.unpackb(self.socket.recv())
+
+    def error(self):
+        status, description = msgpack.unpackb(self.receive()[2][0][1])
+        assert status == wire.FAILED
+        return description[1]
+
+    def close(self):
+        self.socket.close()
+
+
+def step(sql, *values):
+    return msgpack.packb([[sql, [values], None]])

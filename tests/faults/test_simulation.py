@@ -72,6 +72,22 @@ def state_changes(monkeypatch, request):
         assert {(old, new) for old, new in seen if old not in (None, new)} <= CHANGES.keys()
 
 
+def test_a_stopping_broker_that_gives_up_on_a_borrower_serves_no_other(tmp_path):
+    def borrower(arrives, holds):
+        yield arrives
+        yield [Request(wire.BORROW, wire.LENDING, options={"borrow": "it is simulated"})]
+        yield holds
+
+    with new_world(tmp_path, 0, clients=2) as world:
+        first, world.restarting = world.broker, False
+        for client, arrives in zip(world.clients, (0.0, 0.5), strict=True):
+            client.program = borrower(arrives, 60.0)
+        world.run(until=lambda: first.scheduler.queue and first.scheduler.holder.current)
+        first.scheduler.leave()
+        world.run(until=lambda: not first.alive)
+        assert first.scheduler.turns.loans == 1
+
+
 def test_it_catches_a_broker_that_lends_too_soon(tmp_path, monkeypatch):
     mutants.lends_to_two(monkeypatch.setattr)
     with pytest.raises(Violation):

@@ -199,6 +199,8 @@ class Supervisor:
             if now - held.heard >= _PROBE_EVERY / 2:
                 self._sessions.probe(held.client)
         if reason := self._reason_to_end(held, now):
+            if held.borrows and not held.first.cancelled:
+                self.leave_by = now  # it may still be writing, so the rest is the next broker's
             self._holder.abort(reason, now)
 
     def _reason_to_end(self, held: Transaction, now: float) -> str:

@@ -64,7 +64,8 @@ def _writes(tags, random, outcomes):
         statements = model.batch(tag, random.choice([0, 0, 9000]))
         statements += random.choice([[]] * 8 + [[model.FAIL], [model.WRECK]])
         key = random.choice([None, None, tag])
-        calls.append(operations.write_request(bodies.SQLITE.of_batch(statements), flags, key))
+        [body] = parts = bodies.SQLITE.of_batch(statements)
+        calls.append(Request(wire.WRITE, flags, 0, body, operations.options_of(parts, key, ())))
     try:
         yield calls
     except Interrupted:

@@ -11,7 +11,7 @@ from unittest import mock
 import apsw
 
 import onewriter
-from onewriter._api import bodies, operations
+from onewriter._api import bodies
 from onewriter._protocol import wire
 from onewriter._protocol.request import Request
 from onewriter_broker.settings import Settings
@@ -140,7 +140,7 @@ class Restoring:
 
 
 def _write(sql):
-    return operations.write_request(bodies.SQLITE.of_batch([sql]), 0, None)
+    return Request(wire.WRITE, body=bodies.SQLITE.body_of(sql, ()))
 
 
 def _make(path, name, page_size, mode):

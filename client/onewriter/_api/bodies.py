@@ -1,4 +1,6 @@
-"""Turns the arguments of a call into the bodies of its requests.
+"""Turns the arguments of a call into its parts, each of which is the body of a request.
+
+Most calls have one part. Several go through a transaction, so a call has no size limit.
 
 Everything is checked and packed before anything is sent, so a wrong parameter in the last row
 applies nothing, and a slow iterator never holds the writer.
@@ -6,7 +8,7 @@ applies nothing, and a slow iterator never holds the writer.
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from onewriter._api.reads import require_read
 from onewriter._api.statements import (
@@ -19,6 +21,7 @@ from onewriter._api.statements import (
     slots_of,
 )
 from onewriter._protocol import scanning, wire
+from onewriter._protocol.errors import LimitExceeded
 
 Batch = Iterable[Statement | tuple[str, Parameters] | tuple[str] | str]
 Body = Any
@@ -36,16 +39,24 @@ _OVERHEAD = 48  # counted for each row or step, which keeps a part within the wi
 _T = TypeVar("_T")
 
 
-class Work:
-    """One atomic call. Several parts go through a transaction, so a call has no size limit."""
+class Script(NamedTuple):
+    parts: list[Body]
+    foreign_keys: bool | None  # if it makes a choice of its own
+    layout: tuple[str, ...]
 
-    __slots__ = ("flags", "foreign_keys", "layout", "parts")
+    def flags(self, usual: int) -> int:
+        """Those of its requests, on a connection that has the `usual` ones."""
+        if self.foreign_keys is not None:
+            usual = usual & ~wire.FOREIGN_KEYS | wire.FOREIGN_KEYS * self.foreign_keys
+        return usual | wire.SCRIPT
 
-    def __init__(self, parts: list[Body], flags: int = 0) -> None:
-        self.parts = parts
-        self.flags = flags
-        self.foreign_keys: bool | None = None  # a script's own choice
-        self.layout: tuple[str, ...] = ()
+    def parts_in_a_transaction(self, usual: int) -> list[Body]:
+        if self.layout or self.flags(usual) != usual | wire.SCRIPT:
+            raise sqlite3.NotSupportedError(
+                "the script starts with a PRAGMA that can't change inside a transaction;"
+                " run it with the connection's script()"
+            )
+        return self.parts
 
 
 class Dialect:
@@ -83,13 +94,13 @@ class Dialect:
     def body_of(self, sql: str, parameters: Parameters) -> Body:
         return self.pack(((sql, (self.row_of(sql, parameters),), None),))
 
-    def of_rows(self, sql: str, rows: Iterable[Parameters]) -> Work:
+    def of_rows(self, sql: str, rows: Iterable[Parameters]) -> list[Body]:
         slots = self.slots_of(sql)
         bound = (self.bind(slots, row) for row in rows)
         chunks = _chunks((row, size_of(row)) for row in bound)
-        return Work([self.pack(((sql, tuple(chunk), None),)) for chunk in chunks])
+        return [self.pack(((sql, tuple(chunk), None),)) for chunk in chunks]
 
-    def of_batch(self, statements: Batch) -> Work:
+    def of_batch(self, statements: Batch) -> list[Body]:
         if isinstance(statements, _NO_BATCH):
             raise TypeError("batch() takes a list of statements; use script() for SQL text")
         steps: list[wire.Step] = []
@@ -100,20 +111,18 @@ class Dialect:
                 sql, parameters, expect = _statement(item)
             steps.append((sql, (self.row_of(sql, parameters),), expect))
         if len(steps) <= _FEW_STEPS and self.size(body := self.pack(steps)) <= _PART_SIZE // 4:
-            return Work([body])  # as `_pack_steps` would have it
-        return Work(self._pack_steps(steps))
+            return [body]  # as `_pack_steps` would have it
+        return self._pack_steps(steps)
 
-    def of_script(self, script: str) -> Work:
+    def of_script(self, script: str) -> Script:
         require_text(script)
         return self.of_statements(list(self.split(script)))
 
-    def of_statements(self, statements: list[str]) -> Work:
+    def of_statements(self, statements: list[str]) -> Script:
         """A script is one transaction, so its own BEGIN and COMMIT, as in a dump, are left out."""
         statements, foreign_keys, layout = self._take_settings(statements)
         steps = ((sql, ((),), None) for sql in self._unwrapped(statements))
-        work = Work(self._pack_steps(steps), wire.SCRIPT)
-        work.foreign_keys, work.layout = foreign_keys, layout
-        return work
+        return Script(self._pack_steps(steps), foreign_keys, layout)
 
     def _pack_steps(self, steps: Iterable[wire.Step]) -> list[Body]:
         sized = ((step, len(step[0]) + size_of(step[1][0])) for step in steps)
@@ -179,7 +188,17 @@ def _statement(item: Any) -> Statement:
     return statement
 
 
-def split(body: bytes, most_bytes: int) -> Iterator[bytes]:
+def smaller(parts: list[Body], error: sqlite3.Error) -> list[Body]:
+    """Parts that the broker takes, in place of those that failed. Raises if that is no cure."""
+    if not (isinstance(error, LimitExceeded) and (most_bytes := error._most_bytes)):
+        raise error
+    parts = [each for part in parts for each in _split(part, most_bytes)]
+    if max(map(len, parts)) > most_bytes:
+        raise error
+    return parts
+
+
+def _split(body: bytes, most_bytes: int) -> Iterator[bytes]:
     """Halve a packed part until it is small enough, or is one statement with one row."""
     steps = wire.unpack(body) if len(body) > most_bytes else ()
     if len(steps) > 1:
@@ -191,7 +210,7 @@ def split(body: bytes, most_bytes: int) -> Iterator[bytes]:
         yield body
         return
     for half in halves:
-        yield from split(wire.pack(half), most_bytes)
+        yield from _split(wire.pack(half), most_bytes)
 
 
 def _setting(sql: str) -> scanning.Pragma | None:

@@ -70,26 +70,21 @@ class Connection(Querying):
 
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
-        request = Request(wire.WRITE, self._flags, 0, self._dialect.body_of(sql, parameters))
-        if (driver := self._driver) is None or key is not None or self._holders or self._layout:
-            if driver is None and self._keep_for_first_write(sql):
-                return Result(0, None, (), ())
-            driver = self._prepare(request, key)
-        driver.complete(request)
-        if request.error is not None:
-            raise request.error
-        result = request.results[0]
+        body = self._dialect.body_of(sql, parameters)
+        if self._driver is None and self._keep_for_first_write(sql):
+            return Result(0, None, (), ())
+        result = self._write([body], self._flags, key)[0]
         return Result(result[0], result[1], result[2], result[3])
 
     def executemany(
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
     ) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
-        return operations.merged(self._write(self._dialect.of_rows(sql, rows), key))
+        return operations.merged(self._write(self._dialect.of_rows(sql, rows), self._flags, key))
 
     def batch(self, statements: bodies.Batch, *, key: str | None = None) -> list[Result]:
         """Run several statements in one round trip: all of them, or none."""
-        return operations.each(self._write(self._dialect.of_batch(statements), key))
+        return operations.each(self._write(self._dialect.of_batch(statements), self._flags, key))
 
     def script(self, script: str, *, key: str | None = None) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
@@ -97,17 +92,21 @@ class Connection(Querying):
 
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
-        body = self._dialect.body_of(sql, parameters)
-        request = Request(wire.WRITE, self._flags | wire.PIPELINED, 0, body)
-        if (driver := self._driver) is None or key is not None or self._holders or self._layout:
-            driver = self._prepare(request, key)
+        request = Request(
+            wire.WRITE, self._flags | wire.PIPELINED, 0, self._dialect.body_of(sql, parameters)
+        )
+        if self._holders:
+            self._require_no_transaction()
+        driver = self._driver or self._start()
+        if key is not None or self._layout:
+            request.options = operations.options_of([request.body], key, self._take_layout())
         driver.submit(request)
         return Pending(driver, request)
 
     def transaction(self) -> Transaction:
         """Hold the writer for a `with` block. Inside another, this nests as a savepoint."""
         layout = self._take_layout() if self._layout else ()
-        driver = self._start() if self._driver is None else self._driver
+        driver = self._driver or self._start()
         return Transaction(driver, self._dialect, self._flags, self._holders, layout)
 
     def read(self) -> View:
@@ -165,24 +164,31 @@ class Connection(Querying):
             raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
         return self._watch_class(self._readers, tables, timeout, self._timeout, self._autostart)
 
-    def _script(self, work: bodies.Work, key: str | None = None) -> tuple[list[Result], Result]:
-        return operations.script_results(self._write(work, key))
+    def _write(
+        self, parts: list[bodies.Body], flags: int, key: str | None, layout: tuple[str, ...] = ()
+    ) -> Results:
+        """One part is one request, unless the broker finds it too large."""
+        if self._holders:
+            self._require_no_transaction()
+        driver, options = self._driver or self._start(), None
+        if key is not None or layout or self._layout:
+            options = operations.options_of(parts, key, self._take_layout() + layout)
+        if len(parts) == 1:
+            driver.complete(request := Request(wire.WRITE, flags, 0, parts[0], options))
+            if request.error is None:
+                return request.results
+            parts = bodies.smaller(parts, request.error)
+        return driver.run(operations.write_in_parts(parts, flags, options))
+
+    def _script(self, script: bodies.Script, key: str | None = None) -> tuple[list[Result], Result]:
+        results = self._write(script.parts, script.flags(self._flags), key, script.layout)
+        return operations.script_results(results)
 
     def _restore(self, staged: bytes) -> bytes | None:
         """Put the file of that name, beside the database, in its place. Returns the old one's."""
-        [[kept]] = self._writer().call(Request(wire.RESTORE, options={"restore": staged}))[0][3]
+        self._require_no_transaction()
+        [[kept]] = self._start().call(Request(wire.RESTORE, options={"restore": staged}))[0][3]
         return bytes(kept) if kept else None
-
-    def _prepare(self, request: Request, key: str | None) -> Writer:
-        """What a single statement seldom needs: a new writer, a key, or a new file's layout."""
-        driver = self._writer()
-        request.options = operations.options_of([request.body], key, self._take_layout())
-        return driver
-
-    def _write(self, work: bodies.Work, key: str | None) -> Results:
-        driver = self._writer()
-        work = self._with_layout(work) if self._layout else work
-        return driver.run(operations.write(work, self._flags, key))
 
     def _keep_for_first_write(self, sql: str) -> bool:
         """A new database's layout is fixed by its first write, so such a pragma travels with it."""
@@ -194,18 +200,9 @@ class Connection(Querying):
         self._layout += (sql,)
         return True
 
-    def _with_layout(self, work: bodies.Work) -> bodies.Work:
-        work.layout = self._take_layout() + work.layout
-        return work
-
     def _take_layout(self) -> tuple[str, ...]:
         layout, self._layout = self._layout, ()
         return layout
-
-    def _writer(self) -> Writer:
-        if self._holders:
-            self._require_no_transaction()
-        return self._driver or self._start()
 
     def _start(self) -> Writer:
         with self._starting:

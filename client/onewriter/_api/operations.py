@@ -1,4 +1,4 @@
-"""Each operation, written once: a generator that yields the requests it waits for.
+"""Each operation of several requests, written once: a generator that yields them in turn.
 
 A driver sends each one, resumes the generator once it has succeeded, and throws its error into the
 generator otherwise. A driver that is interrupted abandons the request and its whole transaction.
@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from onewriter._api import bodies
-from onewriter._api.bodies import Work
+from onewriter._api.bodies import Body
 from onewriter._api.statements import Result
 from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded, Unavailable
@@ -20,17 +20,7 @@ from onewriter._remote.writer import Operation, Results
 _MOST_TRIES = 20
 
 
-def write_request(work: Work, flags: int, key: str | None) -> Request:
-    """What starts `work` outside a transaction: all of it, unless it has several parts."""
-    options = options_of(work.parts, key, work.layout) if key is not None or work.layout else None
-    if work.foreign_keys is not None:
-        flags = flags & ~wire.FOREIGN_KEYS | (wire.FOREIGN_KEYS if work.foreign_keys else 0)
-    if len(work.parts) > 1:
-        return Request(wire.BEGIN, flags, 0, b"", options)
-    return Request(wire.WRITE, flags | work.flags, 0, work.parts[0], options)
-
-
-def options_of(parts: list[Any], key: str | None, layout: tuple[str, ...]) -> wire.Options | None:
+def options_of(parts: list[Body], key: str | None, layout: tuple[str, ...]) -> wire.Options | None:
     options: dict[str, Any] = {"layout": layout} if layout else {}
     if key is not None:
         if not isinstance(key, str):
@@ -44,36 +34,32 @@ def options_of(parts: list[Any], key: str | None, layout: tuple[str, ...]) -> wi
     return options or None
 
 
-def write(work: Work, flags: int, key: str | None) -> Operation[Results]:
-    """All of the work is at hand, so it starts over if its broker goes away between two parts."""
-    first, tries = write_request(work, flags, key), 1
+def write_in_parts(
+    parts: list[Body], flags: int, options: wire.Options | None
+) -> Operation[Results]:
+    """All of the parts are at hand, so it starts over if its broker goes away between two."""
+    tries = 1
     while True:
+        begin = Request(wire.BEGIN, flags & ~wire.SCRIPT, options=options)
         try:
-            yield first
-            if first.op == wire.WRITE or first.results:  # a BEGIN has results if its key was known
-                return first.results
-            return (yield from _write_in_parts(work, first.number, key is not None))
+            yield begin
+            if begin.results:  # its key was known
+                return begin.results
+            return (yield from _send_and_commit(parts, flags, begin.number, options))
         except LimitExceeded as error:
-            _cut_smaller(work, error)
+            parts = bodies.smaller(parts, error)  # a key keeps the digest of the first ones
         except Unavailable:
-            if first.error or (tries := tries + 1) > _MOST_TRIES:
+            if begin.error or (tries := tries + 1) > _MOST_TRIES:
                 raise
-        options, first = first.options, write_request(work, flags, None)
-        first.options = options  # a key's digest is of the parts as they first were
 
 
-def write_within(work: Work, transaction: int, flags: int, depth: int) -> Operation[Results]:
-    """Run `work` atomically in an open transaction that has `depth` savepoints."""
-    if work.layout or work.foreign_keys not in (None, bool(flags & wire.FOREIGN_KEYS)):
-        raise sqlite3.NotSupportedError(
-            "the script starts with a PRAGMA that can't change inside a transaction;"
-            " run it with the connection's script()"
-        )
+def write_within(parts: list[Body], flags: int, transaction: int, depth: int) -> Operation[Results]:
+    """Run the parts atomically in an open transaction that has `depth` savepoints."""
     while True:
         try:
-            return (yield from _write_within_once(work, transaction, depth + 1))
+            return (yield from _write_within_once(parts, flags, transaction, depth + 1))
         except LimitExceeded as error:
-            _cut_smaller(work, error)
+            parts = bodies.smaller(parts, error)
 
 
 def savepoint_request(op: int, transaction: int, depth: int) -> Request:
@@ -113,23 +99,29 @@ def script_results(results: Results) -> tuple[list[Result], Result]:
     return tables, merged(tuple(result for result in results if not result[2]))
 
 
-def _write_in_parts(work: Work, transaction: int, keyed: bool) -> Operation[Results]:
+def _send_and_commit(
+    parts: list[Body], flags: int, transaction: int, options: wire.Options | None
+) -> Operation[Results]:
     try:
-        results = yield from _parts(work, transaction)
-        options = {"result": wire.pack((wire.OK, results))} if keyed else None
-        yield Request(wire.COMMIT, 0, transaction, b"", options)
+        results = yield from _send(parts, flags, transaction)
+        to_keep = (
+            {"result": wire.pack((wire.OK, results))} if options and "key" in options else None
+        )
+        yield Request(wire.COMMIT, 0, transaction, b"", to_keep)
     except sqlite3.Error:
         yield from undo(wire.ROLLBACK, transaction)
         raise
     return results
 
 
-def _write_within_once(work: Work, transaction: int, depth: int) -> Operation[Results]:
-    if len(work.parts) == 1:
-        return (yield from _parts(work, transaction))
+def _write_within_once(
+    parts: list[Body], flags: int, transaction: int, depth: int
+) -> Operation[Results]:
+    if len(parts) == 1:
+        return (yield from _send(parts, flags, transaction))
     yield savepoint_request(wire.SAVEPOINT, transaction, depth)
     try:
-        results = yield from _parts(work, transaction)
+        results = yield from _send(parts, flags, transaction)
     except sqlite3.Error:
         yield from undo(wire.ROLLBACK_TO, transaction, depth)
         raise
@@ -137,20 +129,10 @@ def _write_within_once(work: Work, transaction: int, depth: int) -> Operation[Re
     return results
 
 
-def _cut_smaller(work: Work, error: LimitExceeded) -> None:
-    """Into parts that the broker takes. Raises the error if that is no cure for it."""
-    if not error._most_bytes:
-        raise error
-    parts = [each for part in work.parts for each in bodies.split(part, error._most_bytes)]
-    if max(map(len, parts)) > error._most_bytes:
-        raise error
-    work.parts = parts
-
-
-def _parts(work: Work, transaction: int) -> Operation[Results]:
+def _send(parts: list[Body], flags: int, transaction: int) -> Operation[Results]:
     results: list[Any] = []
-    for part in work.parts:
-        request = Request(wire.STATEMENTS, work.flags, transaction, part)
+    for part in parts:
+        request = Request(wire.STATEMENTS, flags & wire.SCRIPT, transaction, part)
         yield request
         results += request.results
     return tuple(results)

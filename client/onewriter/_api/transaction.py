@@ -105,7 +105,8 @@ class Transaction:
 
     def script(self, script: str) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        return operations.script_results(self._run(self._dialect.of_script(script)))[1]
+        parts = self._dialect.of_script(script).parts_in_a_transaction(self._flags)
+        return operations.script_results(self._run(parts, wire.SCRIPT))[1]
 
     def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
         """Read through the broker, seeing this transaction's own writes."""
@@ -119,13 +120,14 @@ class Transaction:
             raise sqlite3.ProgrammingError("only the thread that began a transaction can nest one")
         return Transaction(self._driver, self._dialect, self._flags, self._holders)
 
-    def _run(self, work: bodies.Work) -> Results:
+    def _run(self, parts: list[bodies.Body], flags: int = 0) -> Results:
         self._require_open()
         innermost = self
         while innermost._inner and (inner := innermost._inner()) and inner._open:
             innermost = inner
-        operation = operations.write_within(work, self._number, self._flags, innermost._depth)
-        return self._driver.run(operation)
+        return self._driver.run(
+            operations.write_within(parts, flags, self._number, innermost._depth)
+        )
 
     def _control(self, op: int) -> None:
         self._driver.call(operations.savepoint_request(op, self._number, self._depth))

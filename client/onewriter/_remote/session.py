@@ -157,10 +157,8 @@ class Session:
 
     def tick(self, now: float) -> None:
         """Give up on what is past its deadline, and ask after what has been silent."""
-        for request in self.pending.values():
-            if now >= request.deadline:
-                self._expire(now)
-            break
+        if self.pending and now >= self.pending[self.floor].deadline:
+            self._expire(now)
         if now >= self._poke_at and self.pending and self.linked:
             self._poke_at = now + POKE_AFTER
             poke = (wire.POKE, self.floor, self._sent) if self._welcomed else self._hello()
@@ -172,8 +170,7 @@ class Session:
             send(wire.pack(self.notices.pop(0)))
         pending, after = self.pending, self._sent
         while after < self._last and pending and self._welcomed:
-            for floor in pending:  # noqa: B007
-                break
+            floor = next(iter(pending))
             number, room, requests = after, _MESSAGE_BYTES, []
             if floor > after:
                 self._poke_at, number = now + POKE_AFTER, floor - 1

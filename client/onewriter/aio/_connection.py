@@ -77,28 +77,27 @@ class Connection:
         self, sql: str, parameters: Parameters = (), *, key: str | None = None
     ) -> Result:
         """Run one statement through the broker, and return once it is durable."""
-        work = bodies.Work([self._dialect.body_of(sql, parameters)])
+        body = self._dialect.body_of(sql, parameters)
         if not self._driver.link and self._plain._keep_for_first_write(sql):
             return Result(0, None, (), ())
-        return operations.merged(await self._write(work, key))
+        return operations.merged(await self._write([body], self._flags, key))
 
     async def executemany(
         self, sql: str, rows: Iterable[Parameters], *, key: str | None = None
     ) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
-        return operations.merged(
-            await self._write(await packed(self._dialect.of_rows, sql, rows), key)
-        )
+        parts = await packed(self._dialect.of_rows, sql, rows)
+        return operations.merged(await self._write(parts, self._flags, key))
 
     async def batch(self, statements: bodies.Batch, *, key: str | None = None) -> list[Result]:
         """Run several statements in one round trip: all of them, or none."""
-        return operations.each(
-            await self._write(await packed(self._dialect.of_batch, statements), key)
-        )
+        parts = await packed(self._dialect.of_batch, statements)
+        return operations.each(await self._write(parts, self._flags, key))
 
     async def script(self, script: str, *, key: str | None = None) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        results = await self._write(await packed(self._dialect.of_script, script), key)
+        made = await packed(self._dialect.of_script, script)
+        results = await self._write(made.parts, made.flags(self._flags), key, made.layout)
         return operations.script_results(results)[1]
 
     async def submit(
@@ -106,8 +105,9 @@ class Connection:
     ) -> Pending:
         """Like `execute`, but it waits only for room among the writes in flight."""
         self._require_no_transaction()
-        work = self._plain._with_layout(bodies.Work([self._dialect.body_of(sql, parameters)]))
-        request: Request = operations.write_request(work, self._flags | wire.PIPELINED, key)
+        body = self._dialect.body_of(sql, parameters)
+        options = operations.options_of([body], key, self._plain._take_layout())
+        request = Request(wire.WRITE, self._flags | wire.PIPELINED, 0, body, options)
         return Pending(blocking.Pending(self._driver, request), await self._driver.start(request))
 
     def transaction(self) -> Transaction:
@@ -151,10 +151,17 @@ class Connection:
                 raise
             warn_unread(unread)
 
-    async def _write(self, work: bodies.Work, key: str | None) -> Results:
+    async def _write(
+        self, parts: list[bodies.Body], flags: int, key: str | None, layout: tuple[str, ...] = ()
+    ) -> Results:
         self._require_no_transaction()
-        operation = operations.write(self._plain._with_layout(work), self._flags, key)
-        return await self._driver.perform(operation)
+        options = operations.options_of(parts, key, self._plain._take_layout() + layout)
+        if len(parts) == 1:
+            await self._driver.finish(request := Request(wire.WRITE, flags, 0, parts[0], options))
+            if request.error is None:
+                return request.results
+            parts = bodies.smaller(parts, request.error)
+        return await self._driver.perform(operations.write_in_parts(parts, flags, options))
 
     def _require_no_transaction(self) -> None:
         if asyncio.current_task() in self._holders:

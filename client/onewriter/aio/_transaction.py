@@ -72,9 +72,7 @@ class Transaction:
 
     async def execute(self, sql: str, parameters: Parameters = ()) -> Result:
         """Run one statement."""
-        return operations.merged(
-            await self._run(bodies.Work([self._dialect.body_of(sql, parameters)]))
-        )
+        return operations.merged(await self._run([self._dialect.body_of(sql, parameters)]))
 
     async def executemany(self, sql: str, rows: Iterable[Parameters]) -> Result:
         """Run one statement for each row of parameters: for all of them, or for none."""
@@ -86,9 +84,8 @@ class Transaction:
 
     async def script(self, script: str) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
-        return operations.script_results(
-            await self._run(await packed(self._dialect.of_script, script))
-        )[1]
+        parts = (await packed(self._dialect.of_script, script)).parts_in_a_transaction(self._flags)
+        return operations.script_results(await self._run(parts, wire.SCRIPT))[1]
 
     async def query(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
         """Read through the broker, seeing this transaction's own writes."""
@@ -102,10 +99,10 @@ class Transaction:
             raise sqlite3.ProgrammingError("only the task that began a transaction can nest one")
         return Transaction(self._driver, self._dialect, self._flags, self._holders)
 
-    async def _run(self, work: bodies.Work) -> Results:
+    async def _run(self, parts: list[bodies.Body], flags: int = 0) -> Results:
         self._require_open()
         depth = len(self._stack) - 1
-        operation = operations.write_within(work, self._begin.number, self._flags, depth)
+        operation = operations.write_within(parts, flags, self._begin.number, depth)
         return await self._driver.perform(operation)
 
     def _control(self, op: int) -> Request:

@@ -167,13 +167,14 @@ class Ping(Message, tag=wire.PING):
 
 
 class _Start(Message):
-    kind: Literal[1, 8, 16, 19]  # the messages that name their version
+    kind: int
     version: int
 
 
 _ForAFile = Hello | Requests | Poke | Confirm | Cancel | Answer | Return | Watch
 _MESSAGE: Decoder[Message] = Decoder(_ForAFile | Open | OpenLog | Status | Stop | Ping)
 _START = Decoder(_Start)
+_WITH_A_VERSION = wire.HELLO, wire.WATCH, wire.OPEN, wire.OPEN_LOG
 _STEPS: Decoder[list[wire.Step]] = Decoder(
     list[tuple[str, tuple[tuple[Any, ...], ...], int | None]]
 )
@@ -188,7 +189,8 @@ def decode(frame: wire.Frame) -> Message:
     except _UNDECODABLE as error:
         problem = _described(error)
     with suppress(*_UNDECODABLE):
-        if _START.decode(frame).version != wire.PROTOCOL:
+        start = _START.decode(frame)
+        if start.kind in _WITH_A_VERSION and start.version != wire.PROTOCOL:
             problem = (
                 f"this broker speaks protocol {wire.PROTOCOL} and the client another;"
                 " upgrade the older of the two, then run `onewriter stop` on the directory"

@@ -63,8 +63,7 @@ class Sessions:
 
     def accept(self, client: Client, message: Requests, now: float) -> list[Request]:
         """The requests that are new and within the limits. They are now owed an answer."""
-        if message.floor > client.floor:
-            self.confirm(client, message.floor)
+        self.confirm(client, message.floor)
         if message.after > client.last:
             self.send(client, (wire.WANT, client.last))
             return []
@@ -74,14 +73,18 @@ class Sessions:
                 continue
             client.last, request = number, Request(client, fields, now)
             queued = self._queued_bytes + (size := len(request.body)) + _REQUEST_BYTES
-            if (
-                size > limits.max_message
-                or queued > limits.max_queued
-                or len(unanswered) + len(client.replies) >= self._most_owed
-            ) and self._turn_away(request):
-                continue
-            unanswered[number], self._queued_bytes = request, queued
-            accepted.append(request)
+            owed = len(unanswered) + len(client.replies)
+            if size > limits.max_message:
+                self._turn_away(request, f"is over {limits.max_message} bytes (--max-message)")
+            elif owed >= self._most_owed and not self._must_finish(request):
+                self._turn_away(request, "is one too many in flight (--max-in-flight)")
+            elif (
+                queued > limits.max_queued and self._queued_bytes and not self._must_finish(request)
+            ):
+                self._turn_away(request, "found the queue full (--max-queued)")
+            else:
+                unanswered[number], self._queued_bytes = request, queued
+                accepted.append(request)
         return accepted
 
     def confirm(self, client: Client, floor: int) -> None:
@@ -191,24 +194,17 @@ class Sessions:
                 request.cancelled = True
             self._lost(client)
 
-    def _turn_away(self, request: Request) -> bool:
-        """Unless it is exempt from the limit. The reply isn't kept, so a flood costs no memory."""
-        client, limits = request.client, self._settings
-        if len(request.body) > limits.max_message:
-            reason = f"is over {limits.max_message} bytes (--max-message)"
-        elif request.transaction and len(client.unanswered) < self._most_owed:
-            return False  # the holder must be able to finish, since that empties the queue
-        elif len(client.unanswered) + len(client.replies) >= self._most_owed:
-            reason = "is one too many in flight (--max-in-flight)"
-        elif self._queued_bytes:
-            reason = "found the queue full (--max-queued)"
-        else:
-            return False
+    def _must_finish(self, request: Request) -> bool:
+        """The holder must be able to, since that is what empties the queue."""
+        return bool(request.transaction) and len(request.client.unanswered) < self._most_owed
+
+    def _turn_away(self, request: Request, reason: str) -> None:
+        """The reply isn't kept, so a flood costs no memory."""
+        client = request.client
         if len(client.outbox) < 2 * self._most_owed:
             error = LimitExceeded(f"a request to {self._path} {reason}; nothing was applied")
             client.outbox.append((request.number, self._failure(request, error)))
             self._due[client] = None
-        return True
 
     def _failure(self, request: Request, error: sqlite3.Error) -> bytes:
         if request.state is not IN_DOUBT:

@@ -70,8 +70,7 @@ class Database:
 
     def begin(self, request: Request, supervisor: Supervisor) -> Runner:
         lifecycle, direct, now = self._lifecycle, self._direct_writers, self._clock()
-        if now < direct.active_until:
-            self._yield_to_direct_writers(request, now)
+        self._yield_to_direct_writers(request, now)
         try:
             opened = lifecycle.current()
             if not (lifecycle.health.damage and _only_rebuilds(request)):
@@ -164,7 +163,8 @@ class Database:
 
     def _yield_to_direct_writers(self, request: Request, now: float) -> None:
         """Never between the two halves of what has begun already."""
-        if request.state is QUEUED and not request.alone:
+        is_new = request.state is QUEUED and not request.alone
+        if now < self._direct_writers.active_until and is_new:
             self._direct_writers.leave_a_gap(now)
 
     def _end(self, opened: Opened) -> None:
@@ -188,8 +188,7 @@ class Database:
         """A damaged file is lent for a repair, once its copy is kept."""
         if self._settings.borrow == "never":
             raise sqlite3.NotSupportedError("its broker has --borrow never")
-        if (now := self._clock()) < self._direct_writers.active_until:
-            self._yield_to_direct_writers(request, now)
+        self._yield_to_direct_writers(request, self._clock())
         lifecycle, quarantine, virtual = self._lifecycle, None, False
         try:
             try:

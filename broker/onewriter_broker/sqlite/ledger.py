@@ -81,11 +81,9 @@ class Ledger:
             yield from _parse(body)[2]
 
     def write(self, entries: list[Entry], keep_until: float) -> None:
-        if not self._established:
-            self._establish()
+        self._establish()
         now, wall, retention = self._clock(), time.time(), self.retention
-        if now >= retention.soonest:
-            retention.expire(now)
+        retention.expire(now)
         # The group takes over a row of ours that is spent, which saves a statement.
         spent, lifetime = retention.spent, keep_until - now
         if self._deleted < len(spent) and self._is_ours(row_id := spent[self._deleted]):
@@ -93,7 +91,7 @@ class Ledger:
         else:
             row_id = self._next_row = self._next_row + 1
         if self._deleted < len(spent):
-            self._delete_spent(now)
+            self._delete_spent()
         body = encode((lifetime, keep_until, entries))
         self._connection.run(_PUT, (row_id, wall + lifetime, body))
         self._added = row_id, entries, keep_until
@@ -139,7 +137,8 @@ class Ledger:
 
     def tidy(self, *, closing: bool) -> None:
         """Drop what no resend needs. When closing, that includes the rows of results."""
-        self._delete_spent(self._clock())
+        self.retention.expire(self._clock())
+        self._delete_spent()
         shrunken = self.retention.shrunken()
         for row_id, expires, body in self._group_rows():
             lifetime, keep_until, entries = _parse(body)
@@ -222,8 +221,7 @@ class Ledger:
         term = Term(lifetime, keep_until, expires if isinstance(expires, float) else 0.0)
         self.retention.add(row_id, entries, term.end(self._clock(), time.time()))
 
-    def _delete_spent(self, now: float) -> None:
-        self.retention.expire(now)
+    def _delete_spent(self) -> None:
         spent = self.retention.spent
         for row_id in spent[self._deleted :]:
             self._connection.run(_DELETE, (row_id,))

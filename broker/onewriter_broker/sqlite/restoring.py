@@ -16,6 +16,7 @@ import apsw
 from onewriter._protocol import wire
 from onewriter._protocol.errors import OutcomeUnknown
 from onewriter._protocol.scanning import RECEIPTS
+from onewriter_broker.core.messages import malformed
 from onewriter_broker.core.store import Interruption, Wait
 from onewriter_broker.disk import metadata, names, system
 from onewriter_broker.disk.partial import Partial
@@ -34,13 +35,13 @@ class Restoration:
         """`staged` names a checked copy beside the database, which its client removes."""
         name = os.fsdecode(staged)
         if not names.is_partial(name):
-            raise sqlite3.InterfaceError("a malformed request: that is no staged snapshot")
+            raise malformed("that is no staged snapshot")
         self.kept: str | None = None
         self._path = path
         self._staged = os.path.join(os.path.dirname(path), name)
         self._interruption = interruption
         if not stat.S_ISREG(os.lstat(self._staged).st_mode):
-            raise sqlite3.InterfaceError("a malformed request: a staged snapshot is a plain file")
+            raise malformed("a staged snapshot is a plain file")
 
     def run(
         self, lifecycle: Lifecycle, opened: Opened | None, end_group: Callable[[], None]

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onewriter._protocol import wire
-from onewriter_broker.core.messages import Options, decode_values
+from onewriter_broker.core.messages import Options, decode_values, malformed
 from onewriter_broker.sqlite.bytecode import Bytecode
 from onewriter_broker.sqlite.executor import NeedsRoom
 from onewriter_broker.sqlite.file.connection import Connection
@@ -56,7 +56,7 @@ class ConnectionSettings:
 
     def _switch_pragmas(self, flipped: tuple[str, ...]) -> None:
         if not all(name in wire.SWITCHES for name in flipped):
-            raise sqlite3.InterfaceError("a malformed request: that pragma is not a client's own")
+            raise malformed("that pragma is not a client's own")
         for name in set(flipped) ^ set(self._pragmas):
             value = wire.SWITCHES[name] != (name in flipped)
             self._connection.db.pragma(name, int(value))

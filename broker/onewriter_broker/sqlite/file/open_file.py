@@ -14,6 +14,7 @@ import apsw
 
 from onewriter import _system
 from onewriter._protocol import scanning, wire
+from onewriter_broker.core.messages import malformed
 from onewriter_broker.core.store import Misplaced, Wait
 from onewriter_broker.disk import filesystems, metadata
 from onewriter_broker.disk.openers import openers_of
@@ -118,7 +119,7 @@ class File:
         # The page size is fixed by auto_vacuum, so it goes first.
         for pragma in sorted(pragmas, key=lambda p: p is not None and p.name != "page_size"):
             if not pragma or pragma.name not in scanning.LAYOUT_PRAGMAS:
-                raise sqlite3.InterfaceError("a malformed request: that is no layout pragma")
+                raise malformed("that is no layout pragma")
             if not re.fullmatch(r"[\w-]+", pragma.value or ""):
                 raise sqlite3.OperationalError(f"PRAGMA {pragma.name} has a bad value")
             self.connection.run(f"PRAGMA {pragma.name}='{pragma.value}'")

@@ -197,10 +197,10 @@ class Broker:
         world.disk.halted = True
         lifecycle = self._store._lifecycle
         lifecycle.health.cancel()
-        if lifecycle._opened:
+        if lifecycle.opened:
             with suppress(apsw.Error):  # its rollback can't read
-                lifecycle._opened.file.connection.close()
-            lifecycle._opened.file.close()
+                lifecycle.opened.file.connection.close()
+            lifecycle.opened.file.close()
         self._claim.let_go()
         world.disk.halted = False
         for peer, client in self.links.items():

@@ -23,6 +23,7 @@ from onewriter_broker.sqlite.file import freezing
 from onewriter_broker.sqlite.file.connection import BUSY_TIMEOUT_MS
 from onewriter_broker.sqlite.file.errors import code_of, suggests_damage, translate
 from onewriter_broker.sqlite.lifecycle import Lifecycle, Opened
+from onewriter_broker.sqlite.maintenance import Maintenance
 from onewriter_broker.sqlite.restoring import Restoration
 from onewriter_broker.sqlite.runner import Runner
 
@@ -53,9 +54,10 @@ class Database:
         self._lifecycle = Lifecycle(path, settings, claim, clock)
         self._direct_writers = self._lifecycle.direct_writers
         self.confirm = self._lifecycle.confirm
-        self.tend = self._lifecycle.tend
+        self._maintenance = Maintenance(path, self._lifecycle, settings, claim, clock)
+        self.tend = self._maintenance.run
         self.report = self._lifecycle.report
-        self.may_close = self._lifecycle.may_close
+        self.may_close = self._maintenance.may_close
         self.changes = Changes(self._lifecycle)
         self._opened: Opened | None = None  # while a group is open
 
@@ -172,7 +174,7 @@ class Database:
         if runner.marked_connection:
             opened.dirty = True
         if runner.met_damage:
-            runner.met_damage, self._lifecycle.met_damage = False, True
+            runner.met_damage, self._maintenance.met_damage = False, True
         try:
             opened.file.db.set_busy_timeout(0)  # outside a group, the scheduler does the waiting
             runner.reset()
@@ -216,7 +218,7 @@ class Database:
         frames = file.frames
         if request.op == wire.CLOSE:
             with suppress(apsw.Error, OSError, Wait):
-                self._lifecycle.leave_complete()
+                self._maintenance.leave_complete()
         elif self._lifecycle.checkpoints and file.wal:
             if mode == "truncate":  # programs measure the file after that
                 file.drop_headroom()

@@ -14,19 +14,23 @@ import apsw
 
 from onewriter._protocol import wire
 from onewriter._protocol.errors import Conflict
-from onewriter_broker.core.messages import NO_OPTIONS, Options, decode_steps, encode
+from onewriter_broker.core.messages import NO_OPTIONS, Options, encode
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.store import DONE, NEEDS_ROOM, SPOILED, Ran, Result, Wait
 from onewriter_broker.sqlite.drop_in.statements import DropIn
-from onewriter_broker.sqlite.executor import Executor, NeedsRoom, Planned
 from onewriter_broker.sqlite.file.errors import code_of, suggests_damage, translate
 from onewriter_broker.sqlite.file.open_file import File
 from onewriter_broker.sqlite.ledger import Ledger
-from onewriter_broker.sqlite.plans import Plan
-from onewriter_broker.sqlite.schema_changes import SchemaChanges
+from onewriter_broker.sqlite.sql.executor import Executor, NeedsRoom, Planned
+from onewriter_broker.sqlite.sql.plans import Plan
+from onewriter_broker.sqlite.sql.schema_changes import SchemaChanges
+from onewriter_broker.sqlite.sql.statements import Statements
 
 # Errors that the members before a request may have caused.
 _SHARED_TROUBLE = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_NOMEM)
+_NO_KEYS = "key= needs receipts, and the broker has --no-receipts"
+_OTHER_REQUEST = "this key was used for another request before; nothing was applied"
+_VACUUM_ALONE = "cannot VACUUM from within a transaction; send it as a request of its own"
 _SUCCESS: Result = DONE, wire.EMPTY_SUCCESS, False
 
 _log = logging.getLogger("onewriter")
@@ -57,7 +61,9 @@ class Runner:
         self._connection = file.connection
         self._db = file.db
         self._executor = executor
+        self._library = Statements(executor)
         self._drop_in = drop_in
+        self._settings = drop_in.settings
         self._ledger = ledger
         self._locked_out = locked_out
         self._schema = SchemaChanges(file.connection, executor.forget_schema)
@@ -68,15 +74,17 @@ class Runner:
         self._depth = 0
 
     def run(self, request: Request, first: bool) -> Result:
-        executor, rowid, before = self._executor, request.client.rowid, self._db.total_changes()
-        executor.interrupted = executor.authorizer.refusal = drop_in = None
+        executor, settings = self._executor, self._settings
+        rowid, before = request.client.rowid, self._db.total_changes()
+        executor.interrupted = executor.authorizer.refusal = None
+        statements = self._library
         if request.flags & wire.DROP_IN:
-            (drop_in := self._drop_in).start(before)
-        elif self._drop_in.settings.active:
-            self._drop_in.settings.adopt(NO_OPTIONS, None)
+            statements = self._drop_in.start(before)
+        elif settings.active:
+            settings.clear()
         try:
             if request.op == wire.WRITE or request.op == wire.STATEMENTS:
-                return self._run_statements(request, first, drop_in, before)
+                return self._run_statements(request, first, statements, before)
             return self._control(request, first, before)
         except NeedsRoom:
             return NEEDS_ROOM, b"", False
@@ -85,11 +93,11 @@ class Runner:
         except Exception as error:
             request.client.rowid = rowid
             failed = error if isinstance(error, _Failed) else _Failed(error, SPOILED)
-            return self._result_of(failed, request, first, drop_in)
+            return self._result_of(failed, request, first, statements)
         finally:
-            if drop_in is not None and (drop_in.settings.called or drop_in.settings.permanent):
+            if settings.called or settings.permanent:
                 self.sealed, self._repeatable = True, False
-                self.marked_connection |= drop_in.settings.permanent
+                self.marked_connection |= settings.permanent
 
     def reset(self) -> None:
         """The group has ended, one way or the other."""
@@ -117,55 +125,34 @@ class Runner:
         return self._nested and self._db.in_transaction and self._undo_to("member")
 
     def _run_statements(
-        self, request: Request, first: bool, drop_in: DropIn | None, before: int
+        self, request: Request, first: bool, statements: Statements, before: int
     ) -> Result:
         """A WRITE, which is `whole`, or the STATEMENTS of an open transaction."""
-        executor, whole, options = self._executor, request.op == wire.WRITE, request.options
+        whole, options = request.op == wire.WRITE, request.options
         if whole:
-            executor.enter(request, before)
-        steps: Planned = []
-        special = savepoint = False
-        try:
-            if options.key is not None and whole and (known := self._recall_key(options)):
+            self._executor.enter(request, before)
+            if options.key is not None and (known := self._recall_key(options)):
                 return DONE, known, False
-            if drop_in is not None:
-                drop_in.set_up(options, first)
-            for sql, rows, expect in decode_steps(request.body):
-                plan = executor.plans.by_text.get(sql) or executor.new_plan(sql)
-                steps.append((plan, rows, expect))
-                if plan.special:
-                    special = True
-                elif not plan.repeatable and rows:
-                    self._ran[plan] = rows[0]
-                # A drop-in client keeps what SQLite keeps, unless we may fail in fetching its rows.
-                if not whole and plan.changes and not (drop_in and plan.plain):
-                    savepoint = True
-            if drop_in is not None:
-                drop_in.examine(request, steps, first)
-        except sqlite3.Error as error:
-            raise _Failed(error) from None
-        if not first:
-            if special or not (whole or self.replayable()):
-                raise NeedsRoom
-            # The first member is undone with the group. One statement is too, if it leaves rows.
-            savepoint = savepoint or (whole and (len(steps) != 1 or len(rows) != 1))
-        elif special:
-            self.sealed, self._repeatable, savepoint = True, False, not whole
-            if any(plan.verb == "VACUUM" for plan, _, _ in steps):
-                return self._vacuum(request, steps)
-            self._schema.before(steps)
+        steps, special = self._plan(request, first, statements)
+        if special and steps[0][0].verb == "VACUUM":
+            return self._vacuum(request)
+        if whole:  # the first member is undone with the group, as is one statement that leaves rows
+            savepoint = not first and (len(steps) != 1 or len(steps[0][1]) != 1)
+        elif first or self.replayable():
+            savepoint = special or statements.needs_savepoint(steps)
+        else:
+            raise NeedsRoom
         if savepoint:
             self._connection.run("SAVEPOINT request")
         try:
-            results = (drop_in or executor).run(request, steps)
+            outcome = encode((wire.OK, statements.run(request, steps)))
             wrote = self._db.total_changes() != before or (special and self._schema.acted(steps))
             if whole:
                 if special:
                     self._schema.lock()
-                executor.require_foreign_keys()
-            outcome = encode((wire.OK, results))
+                self._executor.require_foreign_keys()
         except Exception as error:
-            keeps = drop_in is not None and not special and drop_in.keeps_part(request, error)
+            keeps = not special and statements.keeps_part(request, error)
             raise self._undo(error, steps, whole, savepoint, keeps, before) from None
         if savepoint:
             self._connection.run("RELEASE request")
@@ -173,11 +160,29 @@ class Runner:
             wrote |= bool(options.blob) or (whole and self._store_key(options, outcome))
         return DONE, outcome, wrote
 
-    def _vacuum(self, request: Request, steps: Planned) -> Result:
+    def _plan(self, request: Request, first: bool, statements: Statements) -> tuple[Planned, bool]:
+        """The request's steps, and whether any is special. The group is then sealed."""
+        try:
+            steps, special = statements.plan(request, first), False
+        except sqlite3.Error as error:
+            raise _Failed(error) from None
+        for plan, rows, _ in steps:
+            if plan.special:
+                special = True
+            elif not plan.repeatable and rows:
+                self._ran[plan] = rows[0]
+        if special:
+            if not first:
+                raise NeedsRoom
+            self.sealed, self._repeatable = True, False
+            if all(plan.verb != "VACUUM" for plan, _, _ in steps):
+                self._schema.before(steps)
+            elif request.op != wire.WRITE or len(steps) != 1:
+                raise _Failed(sqlite3.OperationalError(_VACUUM_ALONE))
+        return steps, special
+
+    def _vacuum(self, request: Request) -> Result:
         """It ends the group's transaction. It changes no data, so it needs no receipt."""
-        if request.op != wire.WRITE or len(steps) != 1:
-            problem = "cannot VACUUM from within a transaction; send it as a request of its own"
-            raise _Failed(sqlite3.OperationalError(problem))
         self.marked_connection = True  # pages move, and a layout pragma would linger
         try:
             self._connection.run("ROLLBACK")
@@ -223,7 +228,7 @@ class Runner:
         return any(plan.changes and rows and compiles(plan, rows[0]) for plan, rows, _ in steps)
 
     def _result_of(
-        self, failed: _Failed, request: Request, first: bool, drop_in: DropIn | None
+        self, failed: _Failed, request: Request, first: bool, statements: Statements
     ) -> Result:
         executor, error, ran = self._executor, failed.error, failed.ran
         reason = executor.interrupted or executor.authorizer.refusal or translate(error)
@@ -234,13 +239,11 @@ class Runner:
         # Error codes don't tell which errors end the transaction. After CORRUPT, SQLite would
         # refuse every later write, and the COMMIT.
         ended = not self._db.in_transaction or code == apsw.SQLITE_CORRUPT
-        if ended or (drop_in and drop_in.settings.broken):
+        if ended or self._settings.broken:
             ran = SPOILED
         elif ran is DONE and not first and (executor.interrupted or code & 0xFF in _SHARED_TROUBLE):
             ran = NEEDS_ROOM
-        if drop_in:
-            outcome = drop_in.failure(request, error, outcome, ran is SPOILED)
-        return ran, outcome, failed.wrote
+        return ran, statements.failure(request, error, outcome, ran is SPOILED), failed.wrote
 
     def _control(self, request: Request, first: bool, before: int) -> Result:
         if request.op == wire.BEGIN:
@@ -268,11 +271,8 @@ class Runner:
             alone = bool(options.key or options.layout or options.alone)
             if alone and not first:
                 raise NeedsRoom
-            try:
-                if known := self._recall_key(options):
-                    return DONE, known, False
-            except sqlite3.Error as error:
-                raise _Failed(error) from None
+            if known := self._recall_key(options):
+                return DONE, known, False
             self.sealed |= alone
         self._executor.enter(request, before)
         self._begin, self._nested, self._depth = options, not first, 0
@@ -312,10 +312,13 @@ class Runner:
         if options.key is None:
             return None
         if self._ledger is None:
-            raise sqlite3.NotSupportedError("key= needs receipts, and the broker has --no-receipts")
-        found = self._ledger.find_key(options.key)
+            raise _Failed(sqlite3.NotSupportedError(_NO_KEYS))
+        try:
+            found = self._ledger.find_key(options.key)
+        except sqlite3.Error as error:
+            raise _Failed(error) from None
         if found and found[0] != options.digest:
-            raise Conflict("this key was used for another request before; nothing was applied")
+            raise _Failed(Conflict(_OTHER_REQUEST))
         return found[1] if found else None
 
     def _store_key(self, options: Options, outcome: bytes) -> bool:

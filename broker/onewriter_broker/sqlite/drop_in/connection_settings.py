@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onewriter._protocol import wire
-from onewriter_broker.core.messages import Options, decode_values, malformed
-from onewriter_broker.sqlite.bytecode import Bytecode
-from onewriter_broker.sqlite.executor import NeedsRoom
+from onewriter_broker.core.messages import NO_OPTIONS, Options, decode_values, malformed
 from onewriter_broker.sqlite.file.connection import Connection
+from onewriter_broker.sqlite.sql.bytecode import Bytecode
+from onewriter_broker.sqlite.sql.executor import NeedsRoom
 
 _OWN_FUNCTIONS = (
     "SELECT name FROM pragma_function_list UNION VALUES ('binary'), ('nocase'), ('rtrim')"
@@ -53,6 +53,11 @@ class ConnectionSettings:
         if listed != self._listed:
             self._switch_functions(listed)
         self.active = bool(pragmas or listed)
+
+    def clear(self) -> None:
+        """For a request that has no settings of its own."""
+        self.called = self.broken = False
+        self.adopt(NO_OPTIONS, None)
 
     def _switch_pragmas(self, flipped: tuple[str, ...]) -> None:
         if not all(name in wire.SWITCHES for name in flipped):

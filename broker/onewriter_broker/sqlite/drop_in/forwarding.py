@@ -10,8 +10,8 @@ import apsw
 
 from onewriter._protocol import wire
 from onewriter_broker.core.request import Client, Request
-from onewriter_broker.sqlite.bytecode import LITERAL, Bytecode
-from onewriter_broker.sqlite.plans import Plan
+from onewriter_broker.sqlite.sql.bytecode import LITERAL, Bytecode
+from onewriter_broker.sqlite.sql.plans import Plan
 
 _FLOAT_TEXT = "a statement may turn a float into text, which versions of SQLite do differently"
 _MENDED_RETURNING = 3_042_000

@@ -12,48 +12,45 @@ import apsw
 from onewriter._protocol import wire
 from onewriter._protocol.errors import LimitExceeded
 from onewriter._protocol.scanning import RECEIPTS
-from onewriter_broker.core.messages import Options
 from onewriter_broker.core.request import Request
 from onewriter_broker.sqlite.drop_in import forwarding
 from onewriter_broker.sqlite.drop_in.connection_settings import ConnectionSettings
 from onewriter_broker.sqlite.drop_in.forwarding import Unforwardable
-from onewriter_broker.sqlite.executor import Executor, Planned
 from onewriter_broker.sqlite.file.connection import Connection
 from onewriter_broker.sqlite.file.errors import translate
-from onewriter_broker.sqlite.plans import Plan
+from onewriter_broker.sqlite.sql.executor import Executor, Planned
+from onewriter_broker.sqlite.sql.plans import Plan
+from onewriter_broker.sqlite.sql.statements import Statements
 
 _LARGEST_FORWARDED_RESULT = 4 << 20  # the program's own SQLite streams a larger one
 _OUR_OWN_LIMITS = sqlite3.NotSupportedError, LimitExceeded, UnicodeDecodeError, apsw.TooBigError
 
 
-class DropIn:
+class DropIn(Statements):
     def __init__(self, connection: Connection, executor: Executor, always_lends: bool) -> None:
+        super().__init__(executor)
         self.settings = ConnectionSettings(connection, executor.forget_schema)
         self.was_used = False
         self._db = connection.db
-        self._executor = executor
         self._always_lends = always_lends
         self._before = 0  # the connection's total of changes
 
-    def start(self, before: int) -> None:
+    def start(self, before: int) -> "DropIn":
         """Before each request, of any kind."""
         self.settings.called = self.settings.broken = False
         self.was_used, self._before = True, before
         self._executor.forget_last_row()
+        return self
 
-    def set_up(self, options: Options, first: bool) -> None:
-        """Give the connection what the client's own has, before its statements are planned."""
-        if self.settings.active or options.pragmas or options.functions:
-            calls_back = first and options.functions
-            self.settings.adopt(
-                options, self._executor.supervisor.call_back if calls_back else None
-            )
-        if options.counters:
-            self._executor.set_counters(*options.counters)
-
-    def examine(self, request: Request, steps: Planned, first: bool) -> None:
+    def plan(self, request: Request, first: bool) -> Planned:
         """Raises `Unforwardable` if a statement can't give the program's own result."""
-        executor, settings = self._executor, self.settings
+        executor, settings, options = self._executor, self.settings, request.options
+        if settings.active or options.pragmas or options.functions:
+            calls_back = first and options.functions
+            settings.adopt(options, executor.supervisor.call_back if calls_back else None)
+        if options.counters:
+            executor.set_counters(*options.counters)
+        steps = super().plan(request, first)
         if request.flags & wire.EXACT:
             if self._always_lends:
                 raise Unforwardable("its broker has --borrow always", wire.NEED_FOR_STATEMENT)
@@ -62,6 +59,11 @@ class DropIn:
         if request.flags & wire.EXACT or settings.replacing:
             for plan, rows, _ in steps:
                 self._examine(request, plan, rows, first)
+        return steps
+
+    def needs_savepoint(self, steps: Planned) -> bool:
+        """Its program keeps what SQLite keeps, unless we fail in fetching a change's rows."""
+        return any(plan.changes and not plan.plain for plan, _, _ in steps)
 
     def run(self, request: Request, steps: Planned) -> list[Any]:
         executor, db = self._executor, self._db
@@ -77,7 +79,6 @@ class DropIn:
         return [(*last, executor.types, changes, changes and db.changes())]
 
     def keeps_part(self, request: Request, error: Exception) -> bool:
-        """Whether what SQLite has kept of a failed statement stays, as with OR FAIL."""
         return isinstance(error, apsw.ConstraintError if request.op == wire.WRITE else apsw.Error)
 
     def failure(self, request: Request, error: Exception, outcome: bytes, ended: bool) -> bytes:

@@ -54,7 +54,7 @@ class File:
         self.ready = self.wal = self.closed = False
         self.frames = 0  # in the WAL, as of our last commit
         self._commits = 0  # what the WAL index would count, if nobody else had committed
-        self._checkpoint_at = CHECKPOINT_PAGES
+        self.checkpoint_at = CHECKPOINT_PAGES  # frames
         self._warn_at = LARGE_WAL
         self._wants_wal = wants_wal
         self._padded_to = 0
@@ -209,10 +209,6 @@ class File:
             finally:
                 self.connection.run("ROLLBACK")
 
-    @property
-    def checkpoint_due(self) -> bool:
-        return self.frames >= self._checkpoint_at
-
     def checkpoint(self, *, truncate: bool = False) -> bool:
         """Copy what no reader is in the way of. It never waits, and says whether that was all."""
         mode = apsw.SQLITE_CHECKPOINT_TRUNCATE if truncate else apsw.SQLITE_CHECKPOINT_PASSIVE
@@ -226,7 +222,7 @@ class File:
         self.identity.note()
         complete = frames == copied
         self.frames = 0 if complete else self.frames
-        self._checkpoint_at = self.frames + CHECKPOINT_PAGES
+        self.checkpoint_at = self.frames + CHECKPOINT_PAGES
         if complete:
             self._warn_at = LARGE_WAL
         elif (size := self.wal_size()) >= self._warn_at:

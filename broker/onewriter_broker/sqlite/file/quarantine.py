@@ -82,7 +82,7 @@ class Quarantine:
             if self._suspected:
                 raise Wait("the file was in quarantine, and is being checked")
 
-    def tend(self, now: float) -> float:
+    def probe_if_due(self, now: float) -> float:
         """Probe a quarantined file again when that is due. Returns when to be called next."""
         if not self.damage:
             return float("inf")

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from onewriter_broker.sqlite.executor import Planned
 from onewriter_broker.sqlite.file.connection import Connection
+from onewriter_broker.sqlite.sql.executor import Planned
 
 _ROWS = "SELECT type, name, tbl_name, rootpage > 0, sql FROM sqlite_schema"
 _OF_NEW_TABLES = "tbl_name COLLATE NOCASE IN (SELECT tbl_name FROM sqlite_schema WHERE rowid > ?)"

@@ -11,7 +11,7 @@ import apsw
 
 from onewriter._protocol import scanning
 from onewriter._protocol.scanning import RECEIPTS
-from onewriter_broker.sqlite.plans import Plan
+from onewriter_broker.sqlite.sql.plans import Plan
 
 _FILE_PRAGMAS = frozenset(("application_id", "incremental_vacuum", "optimize", "user_version"))
 _SCOPED_PRAGMAS = frozenset(("defer_foreign_keys", "writable_schema"))  # end with their request

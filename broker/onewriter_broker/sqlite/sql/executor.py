@@ -13,12 +13,12 @@ from onewriter._protocol.errors import Conflict, LimitExceeded
 from onewriter_broker.core.messages import malformed
 from onewriter_broker.core.request import Client, Request
 from onewriter_broker.core.store import Supervisor
-from onewriter_broker.sqlite import time_zones, wide_rows
-from onewriter_broker.sqlite.authorizer import Authorizer
-from onewriter_broker.sqlite.bytecode import Bytecode
 from onewriter_broker.sqlite.file.connection import Connection
 from onewriter_broker.sqlite.file.errors import with_code
-from onewriter_broker.sqlite.plans import Plan, Plans
+from onewriter_broker.sqlite.sql import time_zones, wide_rows
+from onewriter_broker.sqlite.sql.authorizer import Authorizer
+from onewriter_broker.sqlite.sql.bytecode import Bytecode
+from onewriter_broker.sqlite.sql.plans import Plan, Plans
 
 Result = tuple[int, int | None, tuple[str, ...], Sequence[Any]]
 Planned = list[tuple[Plan, tuple[tuple[wire.Value, ...], ...], int | None]]

@@ -7,7 +7,7 @@ is closed whenever an unmodified program closes its last one, as some do after e
 from typing import Any
 
 from onewriter._protocol import scanning
-from onewriter_broker.sqlite.bytecode import Bytecode
+from onewriter_broker.sqlite.sql.bytecode import Bytecode
 
 _SPECIAL = scanning.DDL | {"ANALYZE", "REINDEX", "VACUUM"}
 _MOST_PLANS = 2048

@@ -98,7 +98,7 @@ def test_libzmq_as_the_client(address, port, libzmq):
         port.until(lambda: dealer.poll(0))
         assert wire.unpack(dealer.recv()) == message
     dealer.close(0)
-    port.until(lambda: peer in port.suspects(time.monotonic()))
+    port.until(lambda: peer in port.disconnected(time.monotonic()))
     assert port.send(peer, message) is GONE
 
 
@@ -181,7 +181,7 @@ def test_it_hangs_up_on_a_peer_that_it_cannot_serve(address, port, kind):
     with socket.socket(socket.AF_UNIX) as peer:
         peer.connect(address)
         peer.sendall(sent)
-        port.until(lambda: port.suspects(time.monotonic()))
+        port.until(lambda: port.disconnected(time.monotonic()))
     assert port.heard == []
 
 

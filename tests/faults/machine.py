@@ -111,7 +111,7 @@ class Machine:
                 session.flush(self._now, due.append)
         wake = scheduler.advance()
         if scheduler.between_groups:
-            wake = min(wake, self._store.tend(self._now - scheduler.last_active))
+            wake = min(wake, self._store.maintain(self._now - scheduler.last_active))
         if scheduler.finished:
             self._store.close()
             scheduler.say_goodbye()

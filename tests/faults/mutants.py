@@ -32,7 +32,7 @@ def reply_before_commit(patch):
 
 
 def members_wait_for_the_holder(patch):
-    patch(scheduler, "_DAWDLING", 3600.0)
+    patch(scheduler, "_MEMBERS_PATIENCE", 3600.0)
 
 
 def lends_to_two(patch):

@@ -224,7 +224,7 @@ class Broker:
             scheduler.leave()
         wake = scheduler.advance()
         if scheduler.between_groups:
-            wake = min(wake, self._store.tend(world.now - scheduler.last_active))
+            wake = min(wake, self._store.maintain(world.now - scheduler.last_active))
         if scheduler.finished:
             if world.weather.drops_ledger and (told := scheduler.told_at_goodbye()) is not None:
                 self._store.drop_ledger(told)

@@ -53,7 +53,7 @@ class Group:
         self.full_at = 0.0  # from this time on it takes no more members
         self.members: list[Request] = []
         self.permitted: Request | None = None  # the new request that a restricted store has taken
-        self.doubted: list[Request] = []  # queued requests that may have been applied already
+        self.in_doubt: list[Request] = []  # queued requests that may have been applied already
         self.running: Request | None = None
         self.running_since = 0.0
         self.totals = Totals()
@@ -137,19 +137,19 @@ class Group:
             request.state = UNDONE
             self._requeue(request)
 
-    def settle_doubts(self) -> None:
+    def resolve_in_doubt(self) -> None:
         """Not before what is in the group or about to run again is durable: it may be the twin."""
         queue = self._queue
         if self.members or (queue and queue[0].state is UNDONE):
             return
         evidence = Evidence(self._path, self._store.ledger, self._store.receipts())
-        doubted, self.doubted, now = self.doubted, [], self._clock()
-        for request in doubted:
+        in_doubt, self.in_doubt, now = self.in_doubt, [], self._clock()
+        for request in in_doubt:
             if outcome := evidence.verdict(request, now):
                 self._sessions.answer(request, outcome)
             else:
                 request.state = QUEUED
-        settled = {request for request in doubted if request.state is not QUEUED}
+        settled = {request for request in in_doubt if request.state is not QUEUED}
         kept = [request for request in queue if request not in settled]
         queue.clear()
         queue.extend(kept)
@@ -172,7 +172,7 @@ class Group:
             if not failure.certain:
                 request.doubt = ledger
                 request.failure = b"" if retry and request.held is None else outcome
-                self.doubted.append(request)
+                self.in_doubt.append(request)
             self._requeue(request)
 
 

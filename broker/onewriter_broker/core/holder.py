@@ -25,7 +25,7 @@ from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import SLOW, Statistics
 from onewriter_broker.core.store import DONE, SPOILED, Ran, Store
 
-SOLITARY = 32
+UNSHARED = 32
 """A client whose transaction had to make room starts this many next ones in groups of their own."""
 
 _MAX_HISTORY = 1 << 20
@@ -34,7 +34,7 @@ _log = logging.getLogger("onewriter")
 
 
 class Holder:
-    """The seat of the one transaction that is open."""
+    """Serves the one transaction that is open."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Holder:
         """Take a request that names a transaction. This never touches the store."""
         client = request.client
         if (held := self.held_by(client, request.transaction)) is None or held.borrows:
-            self._turn_down(request)
+            self._refuse(request)
             return
         if held.reserved:
             held.reserved = request.op == wire.ROLLBACK
@@ -84,13 +84,13 @@ class Holder:
         held.heard = now
         held.waiting.append(request)
 
-    def seat(self, request: Request, now: float) -> None:
+    def begin(self, request: Request, now: float) -> None:
         """Run a BEGIN that has reached the front of the queue, for the first time or again."""
         if (held := request.held) is None:
             client = request.client
             request.rowid = client.rowid
-            if client.solitary:
-                client.solitary -= 1
+            if client.unshared:
+                client.unshared -= 1
             ran, request.outcome, request.wrote = self._group.run(request)
             if ran is not DONE:
                 self.make_room_for(request, ran)
@@ -106,7 +106,7 @@ class Holder:
         elif not self._replay(held):
             self.abort("another program wrote to the database while it waited for its turn", now)
             return
-        held.seated, held.seated_at = True, now
+        held.in_group, held.in_group_since = True, now
         held.heard = max(held.heard, now)
 
     def rerun(self, request: Request) -> None:
@@ -136,10 +136,10 @@ class Holder:
             self._group.undo()
 
     def serve(self, held: Transaction) -> float:
-        """Run what the seated transaction has sent. Returns the time afterwards."""
+        """Run what the open transaction has sent. Returns the time afterwards."""
         if held.closing is not None and not held.question:
             self._conclude(held, held.closing)
-        while held.waiting and held.seated and held.closing is None and self.current is held:
+        while held.waiting and held.in_group and held.closing is None and self.current is held:
             if held.waiting[0].cancelled or held.first.cancelled:
                 self.abort("its client gave up on a request", self._clock())
                 break
@@ -147,17 +147,17 @@ class Holder:
             held.heard = self._clock()
         return self._clock()
 
-    def displace(self) -> None:
+    def suspend(self) -> None:
         """Let the members commit without the open transaction, which then comes next."""
         held = self.current
         assert held is not None
         assert self._group.members
-        held.seated = False
-        held.client.solitary = SOLITARY
+        held.in_group = False
+        held.client.unshared = UNSHARED
         held.client.rowid = held.first.rowid
         held.first.alone = True
         self._queue.appendleft(held.first)
-        if self._group.runner.unseat():
+        if self._group.runner.undo_transaction():
             self._group.commit()
         else:
             self._group.undo()
@@ -172,12 +172,12 @@ class Holder:
             self._store.take_back(held.first)
         held.first.cancelled = True
         held.client.aborted = held.first.number, reason
-        if held.seated and not (self._group.members and self._group.runner.unseat()):
+        if held.in_group and not (self._group.members and self._group.runner.undo_transaction()):
             self._group.undo()
         if held.closing:
             self._sessions.fail(held.closing, self._rolled_back(reason))
         for request in held.waiting:
-            self._turn_down(request)
+            self._refuse(request)
 
     def finish(self, request: Request, now: float) -> None:
         """Make a write or a transaction a member, first asking its client if the store says so."""
@@ -187,7 +187,7 @@ class Holder:
             self._group.add(request)
             return
         held = self.current = self.current or Transaction(request, now)
-        held.seated, held.closing, request.state = True, request, ASKING
+        held.in_group, held.closing, request.state = True, request, ASKING
         held.question = wire.QUESTION, request.number, *question
         self._sessions.send(request.client, held.question)
 
@@ -219,7 +219,7 @@ class Holder:
         ran, request.outcome, request.wrote = self._group.run(request)
         if ran is not DONE and self._group.members:
             held.waiting.appendleft(request)
-            self.displace()
+            self.suspend()
         elif ran is not DONE:
             self._sessions.answer(request, request.outcome)
             self.abort("an earlier statement ended it", self._clock())
@@ -246,7 +246,7 @@ class Holder:
             self.turns.lapsed(held, now)
         self.finish(request, now)
         while held.waiting:
-            self._turn_down(held.waiting.popleft())
+            self._refuse(held.waiting.popleft())
 
     def _let_go(self, held: Transaction, now: float) -> None:
         self._statistics.charge(None)
@@ -257,7 +257,7 @@ class Holder:
 
     def _outgrow_history(self, held: Transaction) -> None:
         if self._group.members:
-            self.displace()
+            self.suspend()
         else:
             held.history, self._group.runner.sealed = None, True
 
@@ -265,14 +265,14 @@ class Holder:
         """Whether the transaction did all that it did before, with the same outcomes."""
         if held.history is None:
             return False
-        held.seated = True
+        held.in_group = True
         for request in (held.first, *held.history):
             ran, outcome, _ = self._group.run(request)
             if ran is not DONE or not drop_in.is_same_outcome(request, outcome):
                 return False
         return True
 
-    def _turn_down(self, request: Request) -> None:
+    def _refuse(self, request: Request) -> None:
         number, reason = request.client.aborted
         if request.op == wire.ROLLBACK:
             self._sessions.answer(request, wire.EMPTY_SUCCESS)

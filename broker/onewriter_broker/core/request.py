@@ -31,7 +31,7 @@ class Client:
         self.outbox: list[wire.Reply] = []
         self.resend_at = self.resend_gap = 0.0
         self.aborted: tuple[int, str] = (0, "")  # its last aborted transaction, and why
-        self.solitary = 0  # this many of its next transactions start a group of their own
+        self.unshared = 0  # this many of its next transactions start a group of their own
         self.answered = float("-inf")  # when it last had a member in a slow commit
         self.gone = False
 
@@ -103,10 +103,10 @@ class Transaction:
     def __init__(self, first: Request, now: float) -> None:
         self.first = first
         self.client = first.client
-        self.since = self.heard = self.seated_at = now
+        self.since = self.heard = self.in_group_since = now
         self.borrows = first.op == wire.BORROW
         self.reserved = first.options.reserve  # until it is used
-        self.seated = False  # what it has done so far is in the store's open transaction
+        self.in_group = False  # what it has done so far is in the store's open transaction
         self.waiting: deque[Request] = deque()
         self.latest = first
         self.previous: dict[int, int] = {}  # each thread's last request

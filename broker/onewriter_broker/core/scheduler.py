@@ -23,10 +23,10 @@ from onewriter_broker.core.request import Client, Request, Transaction
 from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import SLOW, Statistics
 from onewriter_broker.core.store import DONE, NEVER, Port, Store, Wait, is_damage
-from onewriter_broker.core.supervisor import ATTEND_EVERY, Supervisor
+from onewriter_broker.core.supervisor import POLL_EVERY, Supervisor
 from onewriter_broker.settings import Settings
 
-_DAWDLING = 0.02  # a transaction that is open for longer lets the members before it commit first
+_MEMBERS_PATIENCE = 0.02  # with an open transaction, after which they commit without it
 _FULL_RETRY = 0.01
 _SURE_TO_ARRIVE = 4096  # bytes of replies, which any socket holds for a client that is not reading
 
@@ -80,7 +80,7 @@ class Scheduler:
             awaited.discard(client)
         for request in self.sessions.accept(client, message, now):
             if request.state is IN_DOUBT:
-                self.group.doubted.append(request)
+                self.group.in_doubt.append(request)
             elif request.op > wire.BEGIN:
                 self.holder.route(request, now)
                 continue
@@ -102,7 +102,7 @@ class Scheduler:
         if lent is not None and lent.borrows:
             # Once the writer is back, the caller gets a round for its housekeeping.
             wake, self.last_active = supervisor.probe_at if self.holder.current else 0.0, now
-        elif (held := self.holder.current) is not None and held.seated:
+        elif (held := self.holder.current) is not None and held.in_group:
             wake = self._serve_holder(held)
         else:
             wake = self._serve_queue(now)
@@ -119,7 +119,7 @@ class Scheduler:
 
     @property
     def between_groups(self) -> bool:
-        """Whether nobody is writing, so that the store may be tended."""
+        """Whether nobody is writing, so that the store may be maintained."""
         group, held = self.group, self.holder.current
         return not (group.open or group.running or (held and held.borrows))
 
@@ -162,7 +162,7 @@ class Scheduler:
             began, added, now = now, True, self._clock()
             if now - began > SLOW:
                 self._log_slow(request, began, now)
-            if holder.current is not None and holder.current.seated:
+            if holder.current is not None and holder.current.in_group:
                 self.last_active = now
                 return 0.0
         self.last_active = now
@@ -184,8 +184,8 @@ class Scheduler:
             return NEVER
         if now < self._retry_at:
             return self._retry_at
-        if self.group.doubted:
-            return self._open_for_doubts(now)
+        if self.group.in_doubt:
+            return self._open_to_resolve(now)
         if now < self.turns.resuming_until:
             return self.turns.resuming_until
         if queue[0].op < wire.WRITE:
@@ -208,14 +208,14 @@ class Scheduler:
         if request.alone or now >= group.full_at:
             return False
         return request.op == wire.WRITE or (
-            not request.client.solitary and group.runner.replayable()
+            not request.client.unshared and group.runner.replayable()
         )
 
     def _start(self, request: Request, now: float) -> None:
         client, op, group = request.client, request.op, self.group
         if op == wire.BEGIN and request.held is not None:
             if request.held is self.holder.current:
-                self.holder.seat(request, now)
+                self.holder.begin(request, now)
             return
         if request.state is QUEUED:
             if not request.alone:
@@ -228,7 +228,7 @@ class Scheduler:
                 self.sessions.fail(request, LimitExceeded(f"{problem} (--max-result)"))
                 return
         if op == wire.BEGIN:
-            self.holder.seat(request, now)
+            self.holder.begin(request, now)
             return
         if op > wire.BEGIN:
             self.holder.rerun(request)
@@ -250,17 +250,17 @@ class Scheduler:
 
     def _serve_holder(self, held: Transaction) -> float:
         group = self.group
-        if group.doubted:
-            self._settle_doubts()
+        if group.in_doubt:
+            self._resolve_in_doubt()
         now = self.last_active = self.holder.serve(held)
-        if self.holder.current is not held or not held.seated:
+        if self.holder.current is not held or not held.in_group:
             return 0.0
         if not group.members:
             is_in_the_way = held.reserved and self.queue
-            return now + ATTEND_EVERY if is_in_the_way else self.supervisor.probe_at
-        if now < held.seated_at + _DAWDLING:
-            return held.seated_at + _DAWDLING
-        self.holder.displace()
+            return now + POLL_EVERY if is_in_the_way else self.supervisor.probe_at
+        if now < held.in_group_since + _MEMBERS_PATIENCE:
+            return held.in_group_since + _MEMBERS_PATIENCE
+        self.holder.suspend()
         return 0.0
 
     def _is_alone(self) -> bool:
@@ -279,7 +279,9 @@ class Scheduler:
                 self._back_off(error, now)
             else:
                 self.queue.remove(request)
-                self.group.doubted = [other for other in self.group.doubted if other is not request]
+                self.group.in_doubt = [
+                    other for other in self.group.in_doubt if other is not request
+                ]
                 if self.holder.current and request.held is self.holder.current:
                     self.holder.abort(str(error), now)
                 self.sessions.fail(request, error)
@@ -288,22 +290,22 @@ class Scheduler:
             return True
         return False
 
-    def _open_for_doubts(self, now: float) -> float | None:
+    def _open_to_resolve(self, now: float) -> float | None:
         # While the store is failing, a request in doubt must go on waiting for its receipt.
         ahead = takewhile(lambda each: each.op != wire.RESTORE, self.queue)
         fresh = (each for each in ahead if each.op >= wire.WRITE and each.state is not IN_DOUBT)
-        request = next(fresh, self.group.doubted[0])
+        request = next(fresh, self.group.in_doubt[0])
         if not self._begin(request, now):
             return 0.0
-        self._settle_doubts()
+        self._resolve_in_doubt()
         if now >= self.turns.resuming_until:
             return None
         self.group.commit()
         return 0.0
 
-    def _settle_doubts(self) -> None:
+    def _resolve_in_doubt(self) -> None:
         try:
-            self.group.settle_doubts()
+            self.group.resolve_in_doubt()
         except sqlite3.Error as error:
             self._back_off(error, self._clock())
 

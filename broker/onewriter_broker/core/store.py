@@ -87,7 +87,7 @@ class Runner(Protocol):
     def replayable(self) -> bool:
         """Whether a transaction may join: the group would give the same results again."""
 
-    def unseat(self) -> bool:
+    def undo_transaction(self) -> bool:
         """Undo the open transaction, and keep the members before it. False if they are lost."""
 
     def question(self, client: Client) -> tuple[str, Any] | None:

@@ -21,7 +21,7 @@ from onewriter_broker.core.sessions import Sessions
 from onewriter_broker.core.statistics import Statistics
 from onewriter_broker.core.store import FULL, NEVER, Delivery, Port
 
-ATTEND_EVERY = 0.02
+POLL_EVERY = 0.02
 """How often a long statement lets messages in."""
 
 _PROBE_EVERY = 0.25  # a holder's death is noticed within this
@@ -58,7 +58,7 @@ class Supervisor:
         self._statistics = statistics
         self._clock = clock
         self._hold_timeout = self._patience = hold_timeout
-        self._attend_at = self._obstacle_since = 0.0
+        self._poll_at = self._obstacle_since = 0.0
         self._serials = itertools.count(1)
         self._called: tuple[Client, int] | None = None
         self._returned: bytes | None = None
@@ -71,7 +71,7 @@ class Supervisor:
             return
         if now >= self.soonest or (now - held.since >= drop_in.LEAST_PATIENCE and self._queue):
             self._expire(now)
-        working = held.waiting and held.seated and held.closing is None
+        working = held.waiting and held.in_group and held.closing is None
         if not working or held.first.cancelled or now >= self.probe_at or now >= self.leave_by:
             self._check_holder(held, now)
 
@@ -98,13 +98,13 @@ class Supervisor:
     def interruption(self) -> sqlite3.Error | None:
         group, now = self._group, self._clock()
         request, running_for = group.running, now - group.running_since
-        if request is None or running_for < ATTEND_EVERY or now < self._attend_at:
+        if request is None or running_for < POLL_EVERY or now < self._poll_at:
             return None
-        self._attend(request, now)
+        self._serve_others(request, now)
         if request.state is not QUEUED and now < request.deadline + wire.GRACE:
             return None
         held = self._holder.current
-        if request.cancelled or (held and held.seated and held.first.cancelled):
+        if request.cancelled or (held and held.in_group and held.first.cancelled):
             return Unavailable("the request was cancelled")
         if now >= self.leave_by:
             return Unavailable(f"the broker for {self._path} was stopped; nothing was applied")
@@ -133,15 +133,15 @@ class Supervisor:
             if error := self.interruption():
                 raise error
             if self._returned is None:
-                self._port.poll(ATTEND_EVERY)
+                self._port.poll(POLL_EVERY)
         return self._returned
 
     def take_return(self, client: Client, serial: int, value: bytes) -> None:
         if self._called == (client, serial):
             self._returned = value
 
-    def _attend(self, running: Request, now: float) -> None:
-        self._attend_at = now + ATTEND_EVERY
+    def _serve_others(self, running: Request, now: float) -> None:
+        self._poll_at = now + POLL_EVERY
         self._port.poll()
         if now >= self.soonest or self._has_stalled(now):
             self._expire(now)
@@ -155,7 +155,7 @@ class Supervisor:
         kept, busy, since = [], None, self._blocked_since(now)
         for request in list(self._queue):
             if request.held and request.op == wire.BEGIN:
-                kept.append(request)  # a displaced holder has its own limits
+                kept.append(request)  # a suspended holder has its own limits
             elif request.state is UNDONE and not self.obstacle:
                 kept.append(request)  # a later member may have seen what it wrote
             elif request.cancelled or now >= drop_in.gives_up_at(
@@ -168,9 +168,9 @@ class Supervisor:
                 kept.append(request)
         self._queue.clear()
         self._queue.extend(kept)
-        self._group.doubted = [request for request in kept if request.state is IN_DOUBT]
+        self._group.in_doubt = [request for request in kept if request.state is IN_DOUBT]
         soonest = min((request.deadline for request in kept), default=NEVER)
-        self.soonest = max(soonest, now + ATTEND_EVERY)
+        self.soonest = max(soonest, now + POLL_EVERY)
 
     def _has_stalled(self, now: float) -> bool:
         return now - self._blocked_since(now) >= drop_in.LEAST_PATIENCE
@@ -218,7 +218,7 @@ class Supervisor:
             return "it had not written yet, and others were waiting"
         if held.closing and held.question and now >= held.closing.deadline:
             return "its client didn't answer a question about the schema in time"
-        if not held.seated and held.waiting and now >= held.waiting[0].deadline:
+        if not held.in_group and held.waiting and now >= held.waiting[0].deadline:
             return "it could not get the writer back in time"
         if silent and (leaving or turns.is_wanted(held, now)):
             _log.warning("%s: evicted a silent holder: %s", self._path, held.describe(now))

@@ -108,7 +108,7 @@ class Log:
     def replayable(self) -> bool:
         return False
 
-    def unseat(self) -> bool:
+    def undo_transaction(self) -> bool:
         return False
 
     def question(self, client: Client) -> None:
@@ -135,7 +135,7 @@ class Log:
         if self._notes:
             self._notes.retention.confirm(floors)
 
-    def tend(self, idle_for: float) -> float:
+    def maintain(self, idle_for: float) -> float:
         """Once the file is idle, its notes keep no copy of a record."""
         now = self._clock()
         if not (self._notes and self._notes.needs_rewrite):

@@ -108,7 +108,7 @@ class Server:
                 if self._json:
                     self._json.advance()
                 now = time.monotonic()
-                for peer in self._control.suspects(now):
+                for peer in self._control.disconnected(now):
                     self._control.forget(peer)
                 if now >= tick_at:
                     if now - tick_at > _PAUSED:

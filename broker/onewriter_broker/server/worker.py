@@ -45,7 +45,7 @@ class KeptStore(Store, Protocol):
     def open(self) -> None:
         """Called once, before any client is welcomed. Raises only `Misplaced`."""
 
-    def tend(self, idle_for: float) -> float:
+    def maintain(self, idle_for: float) -> float:
         """Housekeeping. Returns when to be called again, if nothing happens before."""
 
     def report(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Worker:
         self._watchers = Watchers(port)
         self._commits_told = 0
         self._samples: deque[tuple[float, Totals]] = deque([(time.monotonic(), Totals())], _SAMPLES)
-        self._scheduler.sessions.on_hello = self._meet
+        self._scheduler.sessions.on_hello = self._take_hello
         self._scheduler.on_watch = self._watch
         port.on_message = self._scheduler.receive
         port.on_malformed = self._scheduler.sessions.refuse
@@ -200,15 +200,15 @@ class Worker:
                 port.poll(wake - now, slept < LONGEST_SPIN and group.only_client is not None)
                 slept = clock() - now
             wake, now = scheduler.advance(), clock()
-            for peer in port.suspects(now):
+            for peer in port.disconnected(now):
                 self._check_on(peer)
                 wake = 0.0
             if not group.open and scheduler.between_groups:
                 if (changes := store.changes) is not None and changes.wanted:
                     wake = min(wake, self._publish(changes, now))
-                wake, now = min(wake, store.tend(now - scheduler.last_active)), clock()
+                wake, now = min(wake, store.maintain(now - scheduler.last_active)), clock()
 
-    def _meet(self, identity: Identity) -> None:
+    def _take_hello(self, identity: Identity) -> None:
         if self._gives_way_to(identity):
             self.leave(patient=True)
 

@@ -55,7 +55,7 @@ class Database:
         self._direct_writers = self._lifecycle.direct_writers
         self.confirm = self._lifecycle.confirm
         self._maintenance = Maintenance(path, self._lifecycle, settings, claim, clock)
-        self.tend = self._maintenance.run
+        self.maintain = self._maintenance.run
         self.report = self._lifecycle.report
         self.may_close = self._maintenance.may_close
         self.changes = Changes(self._lifecycle)

@@ -121,7 +121,7 @@ class Runner:
             self._repeatable = self._executor.is_repeatable(*self._ran.popitem())
         return self.sharing and self._repeatable
 
-    def unseat(self) -> bool:
+    def undo_transaction(self) -> bool:
         return self._nested and self._db.in_transaction and self._undo_to("member")
 
     def _run_statements(

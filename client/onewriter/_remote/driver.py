@@ -25,7 +25,7 @@ from onewriter import _system
 from onewriter._protocol import schema_check, surroundings, wire
 from onewriter._protocol.errors import OutcomeUnknown, Unavailable, warn_unread
 from onewriter._protocol.request import Request
-from onewriter._remote import discovery, pulse
+from onewriter._remote import discovery, health_check
 from onewriter._remote.channel import Channel, open_channel
 from onewriter._remote.session import Session
 from onewriter._remote.writer import Writer
@@ -67,7 +67,7 @@ class Driver(Writer):
     def __init__(self, path: str, timeout: float, autostart: bool, opener: int = wire.OPEN) -> None:
         self.patience = timeout  # with a broker that is stopped or frozen
         self.zone = surroundings.zone()
-        self._pulse = pulse.Pulse(path)
+        self._health = health_check.HealthCheck(path)
         self._opener = opener
         self._timeout = timeout
         self._autostart = autostart
@@ -133,8 +133,11 @@ class Driver(Writer):
                 began = began or now
                 if leader != me:
                     turn.acquire(timeout=_SLICE)
-                elif now - began > pulse.AFTER and now - self._pulse.taken_at > pulse.AFTER:
-                    self._take_pulse(began)
+                elif (
+                    now - began > health_check.AFTER
+                    and now - self._health.checked_at > health_check.AFTER
+                ):
+                    self._check_broker(began)
                 elif (channel := self._channel) is not None:
                     channel.wait(_SLICE, spin)
                 else:
@@ -243,7 +246,7 @@ class Driver(Writer):
             if pending or session.notices:
                 session.flush(now, channel.send)
             if channel.unsent:
-                self._see_off(channel, now, awaited)
+                self._finish_sending(channel, now, awaited)
         if len(pending) < awaited and (self._followers or self._leader != leader):
             self._wake_others()
 
@@ -261,10 +264,10 @@ class Driver(Writer):
     def _catch_up(self) -> None:
         self._exchange(monotonic())
 
-    def _take_pulse(self, waiting_since: float) -> None:
-        if self._pulse.taken_at < waiting_since:
-            self._pulse.forget()
-        trouble = self._pulse.take()
+    def _check_broker(self, waiting_since: float) -> None:
+        if self._health.checked_at < waiting_since:
+            self._health.forget()
+        trouble = self._health.check()
         with self._thread.inside, self._mutex:
             self._session.silence = trouble
             self._exchange(now := monotonic())
@@ -280,7 +283,7 @@ class Driver(Writer):
         if at_rest and os.path.realpath(self._session.path) != self._target:
             self._lose_link()
 
-    def _see_off(self, channel: Channel, now: float, awaited: int) -> None:
+    def _finish_sending(self, channel: Channel, now: float, awaited: int) -> None:
         """A CANCEL may be behind the rest of a long request, and the writer held until it comes."""
         if self._leader not in (0, get_ident()):
             channel.ring()  # the leader must wait for room as well

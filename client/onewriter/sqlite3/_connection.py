@@ -135,7 +135,7 @@ class Connection(_sqlite3.Connection):
         ours = type(sql) is Routed or not isinstance(sql, str) or changes_rows(sql[:HEAD])
         if not ours and self._onewriter:
             with self._onewriter_used() as engine:
-                engine.meet_stranger(sql)
+                engine.before_standard_cursor(sql)
         return super().__call__(sql)
 
     def cursor(self, factory: Any = _sqlite3.Cursor) -> Any:

@@ -192,7 +192,7 @@ class Engine:
         self.close(natively)
         self.local.unlock()
 
-    def meet_stranger(self, sql: str) -> None:
+    def before_standard_cursor(self, sql: str) -> None:
         """A standard cursor, which we can't follow, is about to use the connection."""
         statement = statement_of(sql)
         if statement.route in (CONTROL, ATTACH) or (

@@ -124,7 +124,7 @@ class Executor:
 
     def need(self, statement: Statement, wish: Need | None = None) -> Need | None:
         """Why this write shouldn't be forwarded, as far as is known before it is sent."""
-        transaction, experience = self._transaction, self._main.link.experience
+        transaction, facts = self._transaction, self._main.link.facts
         own = self._databases.need() or self._settings.need()
         if own and own.strict:
             return own
@@ -136,7 +136,7 @@ class Executor:
             return Need("a statement has more variables than the broker's SQLite takes")
         if need := wish or own:
             return need
-        if reason := experience.reason or experience.returned.get(statement.sql):
+        if reason := facts.reason or facts.returned.get(statement.sql):
             return Need(reason, strict=False)
         if self._forwarder.open:
             return (
@@ -358,7 +358,7 @@ class Executor:
         self, statement: Statement, outcome: Outcome, *, movable: bool, first: bool
     ) -> BaseException:
         assert outcome.error is not None
-        forwarder, experience = self._forwarder, self._main.link.experience
+        forwarder, facts = self._forwarder, self._main.link.facts
         reason = str(outcome.error)
         if forwarder.open and outcome.rolled_back and not (forwarder.aborted or outcome.need):
             forwarder.rollback()
@@ -375,11 +375,11 @@ class Executor:
         if not outcome.need:
             return outcome.error
         if outcome.need == wire.NEED_FOR_FILE:
-            experience.reason = reason
+            facts.reason = reason
         elif movable and statement.is_change and not self.altered:
-            if len(experience.returned) >= _MAX_RETURNED:
-                experience.returned.clear()
-            experience.returned[statement.sql] = reason
+            if len(facts.returned) >= _MAX_RETURNED:
+                facts.returned.clear()
+            facts.returned[statement.sql] = reason
         optional = movable and outcome.need in (wire.NEED_IF_MOVABLE, wire.NEED_TO_COMPILE)
         return SentBack(Need(reason, strict=not optional))
 

@@ -38,7 +38,7 @@ class Port(ABC):
     def is_running(self, peer: bytes) -> bool: ...
 
     @abstractmethod
-    def suspects(self, now: float) -> list[bytes]:
+    def disconnected(self, now: float) -> list[bytes]:
         """Peers that may have left."""
 
     @abstractmethod

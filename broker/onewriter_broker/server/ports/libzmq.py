@@ -62,7 +62,7 @@ class ZmqPort(Port):
                 self.on_malformed(peer, error)
                 continue
             if isinstance(message, Hello | Watch):
-                self._meet(peer, frame)
+                self._add_peer(peer, frame)
             self.on_message(peer, message)
 
     def send(self, peer: bytes, message: wire.Message) -> Delivery:
@@ -81,7 +81,7 @@ class ZmqPort(Port):
     def is_running(self, peer: bytes) -> bool:
         return True  # TCP doesn't name its process
 
-    def suspects(self, now: float) -> list[bytes]:
+    def disconnected(self, now: float) -> list[bytes]:
         """A disconnect names only a descriptor, and those are reused."""
         if now < self._look_at:
             return []
@@ -129,7 +129,7 @@ class ZmqPort(Port):
         libzmq.bind(listener, self.path, tcp=tcp)
         self._descriptors = listener.fileno(), self._monitor_descriptor, self._bell.fileno()
 
-    def _meet(self, peer: bytes, frame: Any) -> None:
+    def _add_peer(self, peer: bytes, frame: Any) -> None:
         self.forget(peer)
         descriptor = self._peers[peer] = frame.get(zmq.SRCFD)
         self._by_descriptor.setdefault(descriptor, set()).add(peer)

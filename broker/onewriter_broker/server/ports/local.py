@@ -56,8 +56,8 @@ class LocalPort(Port):
     def is_running(self, peer: bytes) -> bool:
         return peer in self._linked if peer.startswith(PREFIX) else self._outer.is_running(peer)
 
-    def suspects(self, now: float) -> list[bytes]:
-        return self._outer.suspects(now)
+    def disconnected(self, now: float) -> list[bytes]:
+        return self._outer.disconnected(now)
 
     def forget(self, peer: bytes) -> None:
         self._outer.forget(peer)

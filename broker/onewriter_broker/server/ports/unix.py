@@ -68,7 +68,7 @@ class UnixPort(Port):
         until = 0.0
         for descriptor, _ in events:
             if (peer := self._by_descriptor.get(descriptor)) is None:
-                self._attend(descriptor)
+                self._accept_or_wake(descriptor)
                 continue
             self._serve(peer)
             if peer.arrived or peer.unsent:
@@ -94,7 +94,7 @@ class UnixPort(Port):
         pid = self._pids.get(peer)
         return not pid or _system.is_running(pid)
 
-    def suspects(self, now: float) -> list[bytes]:
+    def disconnected(self, now: float) -> list[bytes]:
         if self._listen_at and now >= self._listen_at:
             self._listen_at = 0.0
             self._poller.register(self._listener, select.POLLIN)
@@ -146,21 +146,21 @@ class UnixPort(Port):
                 return
             self._serve(peer)
 
-    def _attend(self, descriptor: int) -> None:
+    def _accept_or_wake(self, descriptor: int) -> None:
         if descriptor == self._bell.fileno():
             self._bell.recv(4096)
         elif descriptor == self._listener.fileno():
             try:
                 for _ in range(_MOST_ACCEPTS):
                     _require_spare_descriptors(self._listener)
-                    self._meet(self._listener.accept()[0])
+                    self._add_peer(self._listener.accept()[0])
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:  # it would be reported again at once
                 self._listen_at = time.monotonic() + _NO_DESCRIPTORS
                 self._poller.unregister(self._listener)
 
-    def _meet(self, connection: socket.socket) -> None:
+    def _add_peer(self, connection: socket.socket) -> None:
         peer = _Peer(connection, b"ROUTER", self._longest)
         peer.name, peer.held = next(self._names), 0
         self._poller.register(connection, select.POLLIN)

@@ -123,9 +123,9 @@ class Borrower:
                 raise
             request = each.link.take(wire.LENDING, {**options, "repair": True})
         [(quarantine, virtual)] = Outcome(request).rows
-        experience, each.file.wrote = each.link.experience, True
-        if virtual or experience.reason == VIRTUAL:
-            experience.reason = VIRTUAL if virtual else ""
+        facts, each.file.wrote = each.link.facts, True
+        if virtual or facts.reason == VIRTUAL:
+            facts.reason = VIRTUAL if virtual else ""
         if not each.file.is_in_place():
             each.link.release()
             raise replaced(each.path, self._reason)

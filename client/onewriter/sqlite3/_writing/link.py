@@ -30,7 +30,7 @@ _MAX_IDLE = 8
 _holders: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
-class Experience:
+class FileFacts:
     """What this process has learnt of one file and its broker."""
 
     def __init__(self) -> None:
@@ -41,15 +41,15 @@ class Experience:
         self.reservations = 0  # for this many more deferred transactions, expect a write
 
 
-experience_of = lru_cache(maxsize=16)(lambda path: Experience())
-_system.at_fork(after_in_child=experience_of.cache_clear)
+facts_of = lru_cache(maxsize=16)(lambda path: FileFacts())
+_system.at_fork(after_in_child=facts_of.cache_clear)
 
 
 class Link:
     def __init__(self, path: str, patience: float) -> None:
         self.path = path
         self.patience = patience
-        self.experience = experience_of(path)
+        self.facts = facts_of(path)
         self.turn: Request | None = None  # the BEGIN that it holds the writer by, or last did
         self.running: Request | None = None
         self._driver: Driver | None = None
@@ -84,7 +84,7 @@ class Link:
         try:
             if _holders:
                 self._wait_for_own_thread(0.0 if "reserve" in options else options["patience"])
-            if before and self._driver and self.experience.mode != "never":
+            if before and self._driver and self.facts.mode != "never":
                 options["follows"], flags = before.number, flags | wire.LENDING
             else:
                 self.release()
@@ -126,8 +126,8 @@ class Link:
                 driver.abandon(self.turn.number)
             self._driver = self.turn = None
             _holders.discard(self)
-            if reuse and driver.usable and len(self.experience.idle) < _MAX_IDLE:
-                self.experience.idle.append(driver)
+            if reuse and driver.usable and len(self.facts.idle) < _MAX_IDLE:
+                self.facts.idle.append(driver)
 
     def interrupt(self) -> None:
         """From another thread."""
@@ -138,7 +138,7 @@ class Link:
     def _connect(self) -> None:
         try:
             zone = surroundings.zone()
-            while not (driver := self.experience.idle.pop()).usable or driver.zone != zone:
+            while not (driver := self.facts.idle.pop()).usable or driver.zone != zone:
                 pass  # it came through a fork, or the program has set TZ since
             self._driver = driver
         except IndexError:
@@ -184,7 +184,7 @@ class Link:
         finally:
             self.running = None
         if request.transaction == 0 and self._driver is not None:
-            self.experience.mode = self._driver.borrow_mode
+            self.facts.mode = self._driver.borrow_mode
         if self._interrupted and isinstance(request.error, Unavailable | Busy):
             request.error = _interrupted()
         return request

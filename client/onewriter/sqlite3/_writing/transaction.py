@@ -67,7 +67,7 @@ class Transaction:
     @property
     def mode(self) -> str:
         """The broker's `--borrow`, if it insists on one, or else the program's."""
-        brokers = self._main.link.experience.mode
+        brokers = self._main.link.facts.mode
         return self._settings.mode if brokers == "needed" else brokers
 
     def is_movable(self) -> bool:
@@ -86,9 +86,9 @@ class Transaction:
         pins = self._local.in_transaction and not self.borrower.loans
         if pins and not snapshot.pinned:
             self.active = True
-            expects_write = link.experience.reservations and not snapshot.is_open()
+            expects_write = link.facts.reservations and not snapshot.is_open()
             if expects_write and not self._is_beside_a_reader():
-                link.experience.reservations -= 1
+                link.facts.reservations -= 1
                 with suppress(sqlite3.Error):
                     flags = self._settings.flags | wire.LENDING
                     link.take(flags, {"reserve": True, "alone": True})
@@ -147,7 +147,7 @@ class Transaction:
         """Take the writers of these files. False if forwarding has to do instead."""
         if not (need.strict or self.is_movable()):
             return False
-        knows = self.forwarder.open or self._main.link.experience.mode == "needed"
+        knows = self.forwarder.open or self._main.link.facts.mode == "needed"
         if self.mode == "never" and knows:
             raise _refusal(self._main.path, need.reason)
         self.before_beginning()
@@ -291,7 +291,7 @@ class Transaction:
         if not snapshot.is_open():
             return False
         if snapshot.pinned and not self.implicit:
-            self._main.link.experience.reservations = _RESERVATIONS
+            self._main.link.facts.reservations = _RESERVATIONS
         # Without WAL, our read lock would keep the broker out.
         stuck = self._given_up or self.wrote_locally or len(self._databases.numbers) > 1
         if not (stuck or self._databases.is_in_wal_mode(self._main)) and (
@@ -396,7 +396,7 @@ class Transaction:
         self._undo_move(now)
         forwarder.stays = True
         if need.strict:
-            main.link.experience.reason = need.reason
+            main.link.facts.reason = need.reason
             self._settings.keep_borrowing(Need(need.reason, strict=False))
             forwarder.abort(_came_out_differently(main.path, need.reason))
             raise self._again(_came_out_differently(main.path, need.reason))

@@ -12,21 +12,21 @@ from onewriter._protocol.errors import Unavailable
 from onewriter._remote.channel import Address, open_channel
 
 AFTER = 1.0
-"""Seconds of waiting before the pulse is taken, between two takings, and for each answer."""
+"""Seconds of waiting before the first check, between two checks, and for each answer."""
 
 _MISSES = 2  # one may be ours, if this process was paused too
 _MISSES_WHILE_STARTING = 30
 
 
-class Pulse:
+class HealthCheck:
     def __init__(self, path: str) -> None:
-        self.taken_at = 0.0
+        self.checked_at = 0.0
         self._path = path
         self._misses = 0
 
-    def take(self) -> str:
+    def check(self) -> str:
         """What is wrong, once it is clear that the broker is silent. Until then, nothing."""
-        self.taken_at = monotonic()
+        self.checked_at = monotonic()
         held = control = None
         with suppress(Unavailable):
             held = lockfile.find(os.path.dirname(os.path.realpath(self._path)))

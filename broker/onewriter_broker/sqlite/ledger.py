@@ -81,7 +81,8 @@ class Ledger:
             yield from _parse(body)[2]
 
     def write(self, entries: list[Entry], keep_until: float) -> None:
-        self._establish()
+        if not self._established:
+            self._establish()
         now, wall, retention = self._clock(), time.time(), self.retention
         retention.expire(now)
         # The group takes over a row of ours that is spent, which saves a statement.
@@ -121,7 +122,8 @@ class Ledger:
         return digest, outcome
 
     def store_key(self, key: str, digest: bytes, outcome: bytes) -> None:
-        self._establish()
+        if not self._established:
+            self._establish()
         expires = time.time() + self._key_ttl
         self._connection.run(_PUT, (f"k{key}", expires, wire.pack((digest, outcome))))
         self._first_expiry = min(self._first_expiry, expires)
@@ -206,12 +208,11 @@ class Ledger:
 
     def _establish(self) -> None:
         """Looks each time until it is committed, since a savepoint may have undone it."""
-        if not self._established:
-            self._establishing = True
-            if not self._has_table():
-                self._connection.run(_CREATE)
-                self._has_table()
-            self._connection.run(_PUT, (0, None, wire.pack((FORMAT, self._inode, self.name))))
+        self._establishing = True
+        if not self._has_table():
+            self._connection.run(_CREATE)
+            self._has_table()
+        self._connection.run(_PUT, (0, None, wire.pack((FORMAT, self._inode, self.name))))
 
     def _group_rows(self) -> list[Any]:
         return self._connection.run(_GROUPS) if self._has_table() else []

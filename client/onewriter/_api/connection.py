@@ -70,10 +70,15 @@ class Connection(Querying):
 
         With `key`, a repeat of the same request returns the first result and applies nothing.
         """
-        body = self._dialect.body_of(sql, parameters)
-        if self._driver is None and self._keep_for_first_write(sql):
-            return Result(0, None, (), ())
-        result = self._write([body], self._flags, key)[0]
+        request = Request(wire.WRITE, self._flags, 0, self._dialect.body_of(sql, parameters))
+        if (driver := self._driver) is None or key is not None or self._holders or self._layout:
+            if driver is None and self._keep_for_first_write(sql):
+                return Result(0, None, (), ())
+            driver, request.options = self._writer(), self._options([request.body], key)
+        driver.complete(request)
+        if request.error is not None:
+            raise request.error
+        result = request.results[0]
         return Result(result[0], result[1], result[2], result[3])
 
     def executemany(
@@ -92,14 +97,9 @@ class Connection(Querying):
 
     def submit(self, sql: str, parameters: Parameters = (), *, key: str | None = None) -> Pending:
         """Like `execute`, without waiting. Submitted writes apply in the order of the calls."""
-        request = Request(
-            wire.WRITE, self._flags | wire.PIPELINED, 0, self._dialect.body_of(sql, parameters)
-        )
-        if self._holders:
-            self._require_no_transaction()
-        driver = self._driver or self._start()
-        if key is not None or self._layout:
-            request.options = operations.options_of([request.body], key, self._take_layout())
+        body, driver = self._dialect.body_of(sql, parameters), self._writer()
+        options = self._options([body], key) if key is not None or self._layout else None
+        request = Request(wire.WRITE, self._flags | wire.PIPELINED, 0, body, options)
         driver.submit(request)
         return Pending(driver, request)
 
@@ -168,11 +168,9 @@ class Connection(Querying):
         self, parts: list[bodies.Body], flags: int, key: str | None, layout: tuple[str, ...] = ()
     ) -> Results:
         """One part is one request, unless the broker finds it too large."""
-        if self._holders:
-            self._require_no_transaction()
-        driver, options = self._driver or self._start(), None
+        driver, options = self._writer(), None
         if key is not None or layout or self._layout:
-            options = operations.options_of(parts, key, self._take_layout() + layout)
+            options = self._options(parts, key, layout)
         if len(parts) == 1:
             driver.complete(request := Request(wire.WRITE, flags, 0, parts[0], options))
             if request.error is None:
@@ -186,8 +184,7 @@ class Connection(Querying):
 
     def _restore(self, staged: bytes) -> bytes | None:
         """Put the file of that name, beside the database, in its place. Returns the old one's."""
-        self._require_no_transaction()
-        [[kept]] = self._start().call(Request(wire.RESTORE, options={"restore": staged}))[0][3]
+        [[kept]] = self._writer().call(Request(wire.RESTORE, options={"restore": staged}))[0][3]
         return bytes(kept) if kept else None
 
     def _keep_for_first_write(self, sql: str) -> bool:
@@ -200,9 +197,19 @@ class Connection(Querying):
         self._layout += (sql,)
         return True
 
+    def _options(
+        self, parts: list[bodies.Body], key: str | None, layout: tuple[str, ...] = ()
+    ) -> wire.Options | None:
+        return operations.options_of(parts, key, self._take_layout() + layout)
+
     def _take_layout(self) -> tuple[str, ...]:
         layout, self._layout = self._layout, ()
         return layout
+
+    def _writer(self) -> Writer:
+        if self._holders:
+            self._require_no_transaction()
+        return self._driver or self._start()
 
     def _start(self) -> Writer:
         with self._starting:

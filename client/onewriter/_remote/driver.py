@@ -110,39 +110,42 @@ class Driver(Writer):
 
     def complete(self, goal: Request | Until) -> None:
         """Send a request if it is new. Then serve the session, or sleep, until it is done."""
-        me, inside = get_ident(), self._thread.inside
+        me, inside, spin = get_ident(), self._thread.inside, 0.0
         request: Any = None if goal.number else goal
         if inside.locked():
             self._complete_apart(request)
             return
-        new, leader, began, spin = request, _NOBODY, 0.0, 0.0
-        if request is not None and request.transaction and request.op < wire.COMMIT:
-            spin = LONGEST_SPIN  # it waits for no other client and no disk
-        elif request is not None and self._session.is_lone:
-            spin = LONGEST_FOR_A_COMMIT
         try:
+            with inside, self._mutex:
+                began = monotonic()
+                if request is None:
+                    self._catch_up()
+                else:
+                    spin = self._send(request, me, began)
+                if goal.done:
+                    return
+                if self._leader:
+                    turn = self._take_turn(me, goal, began)
+                else:
+                    turn, self._leader, self._led_at = None, me, began
+            is_overdue = False
             while True:
-                with inside, self._mutex:
-                    self._exchange(now := monotonic(), new, leader)
-                    if goal.done:
-                        return
-                    if not self._leader or self._leader == me or self._is_lease_over(now):
-                        self._leader, self._led_at, leader = me, now, me
-                    else:
-                        turn, leader = self._follow(me, goal), _NOBODY
-                began = began or now
-                if leader != me:
+                if turn is not None:
                     turn.acquire(timeout=_SLICE)
-                elif (
-                    now - began > health_check.AFTER
-                    and now - self._health.checked_at > health_check.AFTER
-                ):
+                elif is_overdue:
                     self._check_broker(began)
                 elif (channel := self._channel) is not None:
                     channel.wait(_SLICE, spin)
                 else:
                     self._connect()
-                new, spin = None, 0.0
+                with inside, self._mutex:
+                    now = monotonic()
+                    if turn is None or now > self._fresh_until:
+                        self._listen(me, now)
+                    if goal.done:
+                        return
+                    spin, turn = 0.0, self._take_turn(me, goal, now)
+                is_overdue = now - max(began, self._health.checked_at) > health_check.AFTER
         except BaseException:
             if request is not None:
                 self.abandon(request.number, request.transaction)
@@ -161,7 +164,7 @@ class Driver(Writer):
             raise sqlite3.ProgrammingError(_INTERRUPTED)
         with self._thread.inside, self._mutex:
             asked = self._session.asked = {}
-            self._exchange(monotonic(), request)
+            self._send(request, get_ident(), monotonic())
         self.complete(heard := Until(lambda: request.done or request.number in asked))
         while (call := asked.pop(request.number, None)) and not request.done:
             self.notify((wire.RETURN, call[0], evaluate(call[1])))
@@ -185,7 +188,7 @@ class Driver(Writer):
             if session.is_gathering():
                 session.add(request, get_ident(), monotonic() + self._timeout)
             else:
-                self._exchange(monotonic(), request)
+                self._send(request, get_ident(), monotonic())
             if self._sender is None:
                 self._start_sender()
 
@@ -220,49 +223,59 @@ class Driver(Writer):
         unread, self._session.unread = self._session.unread, {}
         return unread[min(unread)].error if unread else None
 
-    def _exchange(self, now: float, request: Request | None = None, leader: int = _NOBODY) -> None:
-        """Take in what has come, add a new request, and send what is due.
+    def _send(self, request: Request, thread: int, now: float) -> float:
+        """Returns for how long it pays to spin for the reply."""
+        if now > self._fresh_until or self._abandoned:
+            self._catch_up()  # first, since what isn't sent to a dead broker is never in doubt
+        if self._closed or self._target:
+            self._check_before(request)
+        session, channel = self._session, self._channel
+        session.add(request, thread, now + self._timeout)
+        if channel is not None:
+            session.flush(now, channel.send)
+            if channel.unsent:
+                self._finish_sending(channel, now, 1)
+        if request.transaction and request.op < wire.COMMIT:
+            return LONGEST_SPIN  # it waits for no other client and no disk
+        return LONGEST_FOR_A_COMMIT if session.is_lone else 0.0
 
-        `leader` is the calling thread, if it has just waited on the channel.
-        """
+    def _listen(self, thread: int, now: float, *, to_the_end: bool = False) -> None:
+        """Take in what has come, and then send what is due."""
         session = self._session
         awaited = len(pending := session.pending)
-        if leader != _NOBODY:
-            self._listen(now)
-        elif now > self._fresh_until:
-            while self._listen(now):  # to a dead broker's end: what isn't sent is never in doubt
-                pass
-        if pending:
-            session.tick(now)  # only now: a reply that has arrived beats its deadline
-        while self._abandoned:
-            session.abandon(self._abandoned[0])
-            del self._abandoned[0]
-        if request is not None:
-            if self._closed or self._target:
-                self._check_before(request)
-            session.add(request, get_ident(), now + self._timeout)
-            awaited += 1
-        if (channel := self._channel) is not None:
-            if pending or session.notices:
-                session.flush(now, channel.send)
-            if channel.unsent:
-                self._finish_sending(channel, now, awaited)
-        if len(pending) < awaited and (self._followers or self._leader != leader):
-            self._wake_others()
-
-    def _listen(self, now: float) -> bool:
-        """Returns whether anything has come."""
-        session, frames = self._session, None
-        if (channel := self._channel) is not None:
+        while (channel := self._channel) is not None:
             for frame in (frames := channel.receive()):
                 session.receive(frame, now)
             if channel.ended or not session.linked:
                 self._lose_link()
+            if not (to_the_end and frames):
+                break
         self._fresh_until = now + _FRESH
-        return bool(frames)
+        if pending:
+            session.tick(now)  # only now: a reply that has arrived beats its deadline
+        if pending or session.notices or self._abandoned or (channel and channel.unsent):
+            self._send_due(now, awaited)
+        if (self._followers or self._leader != thread) and len(pending) < awaited:
+            self._wake_others()
 
     def _catch_up(self) -> None:
-        self._exchange(monotonic())
+        """`_listen`, for a thread that nothing has woken. A dead broker's end may be unread."""
+        awaited, now = len(self._session.pending), monotonic()
+        if now > self._fresh_until:
+            self._listen(_NOBODY, now, to_the_end=True)
+        else:
+            self._send_due(now, awaited)
+            if len(self._session.pending) < awaited:
+                self._wake_others()
+
+    def _send_due(self, now: float, awaited: int) -> None:
+        while self._abandoned:
+            self._session.abandon(self._abandoned[0])
+            del self._abandoned[0]
+        if (channel := self._channel) is not None:
+            self._session.flush(now, channel.send)
+            if channel.unsent:
+                self._finish_sending(channel, now, awaited)
 
     def _check_broker(self, waiting_since: float) -> None:
         if self._health.checked_at < waiting_since:
@@ -270,7 +283,7 @@ class Driver(Writer):
         trouble = self._health.check()
         with self._thread.inside, self._mutex:
             self._session.silence = trouble
-            self._exchange(now := monotonic())
+            self._listen(_NOBODY, now := monotonic())
             if trouble and now - waiting_since >= self.patience:
                 self._session.give_up(trouble)
 
@@ -387,11 +400,12 @@ class Driver(Writer):
             with inside, self._mutex:
                 session.fail_unsent(error)
 
-    def _is_lease_over(self, now: float) -> bool:
-        return now > self._led_at + (_LONG_LEASE if self._channel is None else _LEASE)
-
-    def _follow(self, thread: int, goal: Request | Until) -> threading.Lock:
-        """Returns the lock that the thread sleeps on."""
+    def _take_turn(self, thread: int, goal: Request | Until, now: float) -> "threading.Lock | None":
+        """None if the thread leads. Otherwise, the lock that it sleeps on."""
+        lease = _LONG_LEASE if self._channel is None else _LEASE
+        if self._leader in (0, thread) or now > self._led_at + lease:
+            self._leader, self._led_at = thread, now
+            return None
         turn = threading.Lock()
         turn.acquire()
         self._followers[thread] = goal, turn

@@ -170,7 +170,8 @@ class Session:
             send(wire.pack(self.notices.pop(0)))
         pending, after = self.pending, self._sent
         while after < self._last and pending and self._welcomed:
-            floor = next(iter(pending))
+            for floor in pending:  # noqa: B007 - `self.floor` would cost a write 3% more
+                break
             number, room, requests = after, _MESSAGE_BYTES, []
             if floor > after:
                 self._poke_at, number = now + POKE_AFTER, floor - 1

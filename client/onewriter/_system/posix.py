@@ -6,7 +6,8 @@ import select
 import stat
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 from onewriter._system.os_errors import ignoring_os_errors, raise_if_from_handler
 
@@ -84,8 +85,7 @@ def is_private(status: os.stat_result) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == user() and not status.st_mode & 0o077
 
 
-def changed_at(status: os.stat_result) -> int:
-    return status.st_ctime_ns
+changed_at: Callable[[os.stat_result], int] = attrgetter("st_ctime_ns")
 
 
 def readable(descriptors: Sequence[int], seconds: float, writable: Iterable[int] = ()) -> list[int]:

@@ -7,6 +7,7 @@ import socket
 import stat
 import sys
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 assert sys.platform == "win32"
 
@@ -137,8 +138,7 @@ def is_private(status: os.stat_result) -> bool:
     return stat.S_ISDIR(status.st_mode)
 
 
-def changed_at(status: os.stat_result) -> int:
-    return status.st_mtime_ns
+changed_at: Callable[[os.stat_result], int] = attrgetter("st_mtime_ns")
 
 
 def has_open(file: os.stat_result) -> bool:

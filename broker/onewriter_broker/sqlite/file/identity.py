@@ -60,7 +60,8 @@ def signature(path: str) -> Signature:
 
 
 def read_index(descriptor: int) -> Index | None:
-    data = _system.read_at(descriptor, _INDEX.size, 0)
+    """None if there is no index to read, as for the descriptor -1."""
+    data = _system.read_at(descriptor, _INDEX.size, 0) if descriptor >= 0 else b""
     return tuple.__new__(Index, _INDEX.unpack(data)) if len(data) == _INDEX.size else None
 
 
@@ -92,10 +93,10 @@ class Identity:
         self.note()
 
     def index(self) -> Index | None:
-        return read_index(self._shm) if self._shm >= 0 else None
+        return read_index(self._shm)
 
     def look(self) -> Verdict:
-        index = self.index()  # before the file: a checkpoint shows in the index first
+        index = read_index(self._shm)  # before the file: a checkpoint shows in the index first
         now = signature(self.path)
         if now[0] != self.inode:
             return MOVED

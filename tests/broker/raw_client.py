@@ -12,10 +12,10 @@ from onewriter._remote import discovery
 class Peer:
     """A client that follows the protocol only as far as a test wants."""
 
-    def __init__(self, path):
+    def __init__(self, path, opener=wire.OPEN):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger, self.socket.rcvtimeo, self.socket.rcvhwm = 0, 60_000, 1
-        self.socket.connect("ipc://" + discovery.locate(str(path), False, 1e12).path)
+        self.socket.connect("ipc://" + discovery.locate(str(path), False, 1e12, opener).path)
         details = {"client": os.urandom(8), "process": b"", "program": "peer"}
         self.send(wire.HELLO, 1, {**details, "pid": 1, "sqlite": 10**9, "floor": 1, "rowid": 0})
         assert self.receive()[0] == wire.WELCOME

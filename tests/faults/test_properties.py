@@ -4,11 +4,13 @@ import sqlite3
 from contextlib import closing
 
 import msgpack
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import onewriter
 from onewriter._protocol import wire
+from tests.broker.raw_client import Peer
 from tests.faults.conftest import SOAK
 from tests.faults.decoding import feed, samples
 
@@ -26,6 +28,9 @@ trees = st.recursive(
     values,
     lambda inner: st.lists(inner, max_size=9) | st.dictionaries(st.text(), inner, max_size=3),
 )
+extensions = st.builds(msgpack.ExtType, st.integers(0, 127), st.binary()) | st.builds(
+    msgpack.Timestamp, st.integers(-(2**63), 2**63 - 1)
+)
 
 
 @thorough
@@ -39,6 +44,25 @@ def test_values_are_stored_and_returned_as_sqlite3_does(db, value):
         expected = repr(plain.execute(select).fetchone())
     assert repr(tuple(db.batch([(insert, (value,)), select])[1].rows[0])) == expected
     assert repr(tuple(db.query(select)[0])) == expected
+
+
+@pytest.fixture
+def peer(db, path):
+    with closing(Peer(path)) as peer:
+        yield peer
+
+
+@pytest.mark.posix
+@thorough
+@given(value=trees | st.integers(2**63, 2**64 - 1) | extensions)
+def test_a_parameter_that_is_no_sql_value_fails_its_whole_request(db, peer, value):
+    """The library would not send these, and the decoder leaves them for SQLite's binding."""
+    db.execute("DELETE FROM t")
+    body = msgpack.packb([["INSERT INTO t(v) VALUES (?)", [[None], [value]], None]])
+    is_value = isinstance(value, wire.Value) and not (type(value) is int and value >= 2**63)
+    assert (peer.outcomes((body, None, None)) == ["ok"]) == is_value
+    stored = [None, value if value == value else None] if is_value else []  # NaN is NULL
+    assert [row[0] for row in db.query("SELECT v FROM t ORDER BY id")] == stored
 
 
 @thorough

@@ -190,7 +190,9 @@ class Supervisor:
             return self._holder.current.describe(now)
         if request := self._group.running:
             seconds = now - self._group.running_since
-            return f"{request.client} has been running `{request.statement()}` for {seconds:.1f} s"
+            restores = request.op == wire.RESTORE
+            doing = "restoring a snapshot" if restores else f"running `{request.statement()}`"
+            return f"{request.client} has been {doing} for {seconds:.1f} s"
         return f"the writer was taken by the requests before it ({len(self._queue)} are waiting)"
 
     def _check_holder(self, held: Transaction, now: float) -> None:

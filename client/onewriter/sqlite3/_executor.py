@@ -181,16 +181,11 @@ class Executor:
                     need = Need("it may be repairing the file")
             locally(cursor, statement, parameters[0])
         except sqlite3.OperationalError as error:
-            if str(error).startswith(_LOCKED) and statement.route is WRITE:
-                self.read_schema()
-                if statement.verb == "CREATE" and not self.written_by(statement):
-                    self.read_locally(cursor, statement, parameters[0])  # it needs no lock
-                    return
-                self.require_compiles(statement)  # SQLite finds these out before it waits
-                if parameters[0] is not None:
-                    values.bind(statement, parameters[0])
+            if not (str(error).startswith(_LOCKED) and statement.route is WRITE):
+                raise
+            if not self._do_without_the_lock(cursor, statement, parameters[0]):
                 transaction.failed_to_start(statement)
-            raise
+                raise
 
     def natively(self, cursor: Cursor, statement: Statement, parameters: Any) -> None:
         counters, shown = self._transaction.counters, cursor._onewriter_shown
@@ -251,6 +246,17 @@ class Executor:
         finally:
             transaction.writing -= 1
             transaction.borrower.unused = 0
+
+    def _do_without_the_lock(self, cursor: Cursor, statement: Statement, parameters: Any) -> bool:
+        """What SQLite does before it waits: it compiles and binds. True if that was all to do."""
+        self.read_schema()
+        if statement.verb == "CREATE" and not self.written_by(statement):
+            self.read_locally(cursor, statement, parameters)
+            return True
+        self.require_compiles(statement)
+        if parameters is not None:
+            values.bind(statement, parameters)
+        return False
 
     def _begin_at_broker(self, cursor: Cursor) -> None:
         try:

@@ -85,6 +85,8 @@ def test_the_connection_refuses_the_thread_whose_transaction_is_open(db):
             tx.query("DELETE FROM t")
     with pytest.raises(sqlite3.ProgrammingError, match="not open"):
         tx.execute("SELECT 1")
+    with pytest.raises(sqlite3.ProgrammingError, match="not open"):
+        tx.script("PRAGMA page_size=512")
 
 
 def test_another_thread_waits_its_turn_however_long_the_transaction(db, path):

@@ -105,6 +105,7 @@ class Transaction:
 
     def script(self, script: str) -> Result:
         """Run SQL text with any number of statements: all of them, or none."""
+        self._require_open()
         parts = self._dialect.of_script(script).parts_in_a_transaction(self._flags)
         return operations.script_results(self._run(parts, wire.SCRIPT))[1]
 

@@ -5,22 +5,24 @@ NEWEST ?= python3.15
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-versions test-windows hermes node lint soak bench clean
+.PHONY: demo test test-slow test-versions test-windows hermes node lint soak bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/task_board.py
 
 # Without Node's packages, the one test that needs them is skipped. The tests start many
 # processes, each of which would compile the source anew where PYTHONDONTWRITEBYTECODE is set.
-test: $(VENV)/.tools
+test: SELECTION = -m "not slow"
+test-slow: SELECTION = -m slow
+test test-slow: $(VENV)/.tools
 	-@if command -v npm >/dev/null; then $(MAKE) --silent node; fi
 	$(BIN)/python -m compileall -q client broker bench
-	$(BIN)/python -m pytest -q -rsf -n 3
+	$(BIN)/python -m pytest -q -rsf -n 3 $(SELECTION)
 
 # The oldest Python with the oldest packages that pyproject.toml allows, then the newest of both.
 test-versions: $(VENV)/floors.txt
-	PIP_CONSTRAINT=$(abspath $<) $(MAKE) test PYTHON=$(OLDEST) VENV=$(VENV)/oldest
-	$(MAKE) test PYTHON=$(NEWEST) VENV=$(VENV)/newest
+	PIP_CONSTRAINT=$(abspath $<) $(MAKE) test test-slow PYTHON=$(OLDEST) VENV=$(VENV)/oldest
+	$(MAKE) test test-slow PYTHON=$(NEWEST) VENV=$(VENV)/newest
 
 test-windows: $(VENV)/.product
 	VENV=$(VENV) tests/windows.sh -n 2 @tests/windows.txt

@@ -45,7 +45,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: make test
+      - run: make test test-slow
 
   windows:
     runs-on: windows-latest

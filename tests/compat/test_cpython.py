@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ABOUT_WARNINGS = re.compile(r"DeprecationWarning not triggered|cm\.filename")
 KNOWN = {
     "BackupTests.test_modifying_progress": "it counts pages, and _onewriter has one",

@@ -23,6 +23,8 @@ from tests.support import (
     status,
 )
 
+pytestmark = pytest.mark.slow
+
 PYTHON = Path(os.environ.get("HERMES_PYTHON") or Path(sys.prefix, "hermes/bin/python"))
 PROGRAMS = Path(__file__).with_name("hermes_programs.py")
 CHECK = """if 1:  # with Hermes's own SQLite, since another may index its text differently

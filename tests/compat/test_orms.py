@@ -18,6 +18,8 @@ profile_file = profiles.txt
 from sqlalchemy.testing.plugin.pytestplugin import *
 from sqlalchemy import event, pool
 
+pytestmark = pytest.mark.slow
+
 @event.listens_for(pool.Pool, "checkout")
 def attach(connection, *_):  # the suite does this for some of its engines only
     if "test_schema" not in [row[1] for row in connection.execute("PRAGMA database_list")]:

@@ -72,6 +72,7 @@ def scenarios(scale, first_seed):
 
 
 @pytest.mark.parametrize("finish", [lose_power, lose_power_after_the_next_answer, go_on])
+@pytest.mark.slow
 def test_the_broker_halts(tmp_path, scenarios, finish):
     for scenario in scenarios:
         at_every_call(tmp_path, *scenario, halt, finish)

@@ -68,6 +68,7 @@ def test_the_power_is_cut(tmp_path, scale, first_seed, name):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow
 def test_the_broker_is_killed_and_then_the_power_is_cut(tmp_path, scale, first_seed, name):
     every = scale(7, 1) if name in RESTORES else 1
     cuts = kill_and_then_cut(tmp_path, SCENARIOS[name], first_seed, scale(0, 10), every)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import queue
 import random
+import shutil
 import signal
 import sqlite3
 import sys
@@ -612,6 +613,30 @@ def a_file_is_built_renamed_and_opened():
         built.execute("UPDATE t SET n = 4")
     os.replace("a.tmp", "a.db")
     _show(_connect().execute, ROWS)
+
+
+def a_file_is_renamed_before_it_is_closed():
+    built = _connect("a.tmp", wal=False)
+    os.replace("a.tmp", "a.db")
+    built.close()
+    shutil.copy("a.db", "copy.db")
+    for name in "copy.db", "a.db":
+        _show(_connect(name).execute, ROWS)
+    print(os.path.exists("a.tmp"))
+    _count_and_leave_open()
+
+
+def _count_and_leave_open():
+    with _connect(wal=False) as db:
+        db.execute("UPDATE t SET n = n + 1")
+
+
+def a_file_is_copied_after_a_worker_has_left_it_open():
+    for method in multiprocessing.get_all_start_methods():
+        worker = multiprocessing.get_context(method).Process(target=_count_and_leave_open)
+        worker.start()
+        worker.join()
+        _show(_connect(shutil.copy("a.db", f"{method}.db")).execute, ROWS)
 
 
 def a_move_keeps_what_the_program_has_seen_of_the_clock_and_of_chance():

@@ -15,9 +15,9 @@ import sys
 import weakref
 from _sqlite3 import Connection
 from contextlib import closing, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from io import FileIO
-from time import perf_counter
+from time import perf_counter, sleep
 
 from onewriter import _system
 from onewriter._protocol import lockfile, wire
@@ -26,11 +26,13 @@ from onewriter._remote import discovery, stray_wal
 from onewriter._remote.driver import Driver
 from onewriter._system import mutexes
 from onewriter._system.first_read import read_first
+from onewriter._system.os_errors import ignoring_os_errors
 from onewriter._system.uris import file_uri
 from onewriter.sqlite3._local.snapshot import Snapshot
 from onewriter.sqlite3._writing.link import Link, holders
 
 _READERS_PATIENCE = 0.2  # a process that has only read waits no longer for that checkpoint
+_PATIENCE = 1.0
 _CLOSE_ON_EXEC = 1
 
 _lock = mutexes.RLock()  # a finalizer may run inside it
@@ -59,6 +61,8 @@ class OpenFile:
         key = path, _inode(path)
         if key not in _open:
             stray_wal.have_it_checked(path, autostart=True)
+            if "multiprocessing.util" in sys.modules:
+                _watch_for_workers_exit(os.getpid())
         with _lock:
             close_lingering()
             if (file := _open.get(key)) is None:
@@ -116,16 +120,37 @@ class OpenFile:
             _lingering.extend(self._cover)
         if closed:
             close_lingering()
-        if self._was_last():
-            with suppress(sqlite3.Error):  # then someone is still writing, or the disk is failing
+        if not self._was_last():
+            return
+        with suppress(sqlite3.Error):  # then someone is still writing, or the disk is failing
+            if os.path.exists(self._path):
                 self._have_it_closed()
+            elif closed:
+                self._await_checkpoint_elsewhere()
+
+    def have_it_checkpointed(self) -> None:
+        """Its connections stay as they are."""
+        if self.wrote and self.is_in_place() and all(each.path != self._path for each in holders()):
+            with suppress(sqlite3.Error):
+                Link(self._path, _PATIENCE).write(
+                    wire.CHECKPOINT, 0, b"", {"checkpoint": "passive"}
+                )
 
     def _have_it_closed(self) -> None:
         if self.wrote or not lockfile.find(os.path.dirname(self._path)):
-            Link(self._path, 1.0).write(wire.CLOSE, 0, b"", {})
+            Link(self._path, _PATIENCE).write(wire.CLOSE, 0, b"", {})
             return
         with closing(Driver(self._path, _READERS_PATIENCE, autostart=False)) as driver:
             driver.call(Request(wire.CLOSE, wire.DROP_IN))
+
+    def _await_checkpoint_elsewhere(self) -> None:
+        """The file was renamed, which its broker soon notices. To ask would make a new one here."""
+        give_up = perf_counter() + _PATIENCE
+        with ignoring_os_errors():  # the broker deletes the WAL once it has emptied it
+            while os.path.getsize(self._path + "-wal") and perf_counter() < give_up:
+                if not lockfile.find(os.path.dirname(self._path)):
+                    return
+                sleep(0.005)
 
     def _map_index(self) -> bool:
         """The index may be left from an earlier file. SQLite deletes the WAL that goes with it."""
@@ -156,7 +181,7 @@ class OpenFile:
             return False
         try:
             needed = self.wrote or os.fstat(wal).st_size > 0
-            return needed and _system.try_lock(wal) and os.path.exists(self._path)
+            return needed and _system.try_lock(wal)
         finally:
             os.close(wal)
 
@@ -209,6 +234,18 @@ def _at_exit() -> None:
         file.before_closing()
         file._connections = 1
         file.leave()
+
+
+@cache
+def _watch_for_workers_exit(pid: int) -> None:
+    """A worker of `multiprocessing` may skip `atexit`, and its parent copy a file right after."""
+    from multiprocessing import parent_process, util
+
+    def checkpoint() -> None:
+        for file in list(_open.values()) if parent_process() else ():
+            file.have_it_checkpointed()
+
+    util.Finalize(None, checkpoint, exitpriority=-100)
 
 
 def _after_fork() -> None:

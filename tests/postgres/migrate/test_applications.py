@@ -16,6 +16,8 @@ from sqlalchemy import orm
 from tests.postgres.migrate.command import migrate
 from tests.support import lacking, rows
 
+pytestmark = pytest.mark.slow
+
 HERMES = Path(sys.prefix, "hermes/bin/python")
 
 
@@ -95,8 +97,6 @@ def test_an_sqlalchemy_program_gives_the_same_answers_afterwards(home, dsn):
 
 CONVERSE = """
 from hermes_state import SessionDB
-
-pytestmark = pytest.mark.slow
 db = SessionDB()
 db.create_session("first", "cli", model_config={"temperature": 0.5})
 db.create_session("second", "cli", parent_session_id="first")

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 import onewriter
-from onewriter_broker.sqlite.file import inodes
+from onewriter._system import inodes
 from tests.broker import live_files
 from tests.support import column, eventually, file_status, kill_broker
 
@@ -90,16 +90,21 @@ def test_deleted_sidecars_lose_nothing(db, path, suffixes):
     assert live_files.rows(path, VALUES) == [["before"], ["after"]]
 
 
-@pytest.mark.parametrize("statx", [inodes._statx, None, lambda *arguments: -1])
+@pytest.mark.parametrize("statx", [inodes._statx(), (None, None), (lambda *arguments: -1, list)])
 def test_an_inode_is_found_however_it_can_be_asked_for(tmp_path, monkeypatch, statx):
-    monkeypatch.setattr(inodes, "_statx", statx)
+    monkeypatch.setattr(inodes, "_statx", lambda: statx)
     name = tmp_path / os.fsdecode(b"caf\xc3\xa9")
-    inode_at = inodes.InodeAt(str(name))
-    assert inode_at() == 0
+    assert inodes.inode_at(bytes(name)) == 0
     name.symlink_to(tmp_path)
-    assert inode_at() == name.lstat().st_ino != tmp_path.stat().st_ino
+    assert inodes.inode_at(bytes(name)) == name.lstat().st_ino != tmp_path.stat().st_ino
     name.unlink()
-    assert inode_at() == 0
+    assert inodes.inode_at(bytes(name)) == 0
+
+
+def test_a_python_without_ctypes_finds_inodes_too(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctypes", None)
+    monkeypatch.setattr(inodes, "_statx", inodes._statx.__wrapped__)
+    assert inodes.inode_at(bytes(tmp_path)) == tmp_path.stat().st_ino
 
 
 def test_a_transaction_whose_file_was_replaced_is_not_acknowledged(db, path):

@@ -13,11 +13,11 @@ import pytest
 import onewriter
 from onewriter import _system
 from onewriter._system import uris
+from onewriter._system.inodes import in_64_bits
 from onewriter_broker.core.receipts import Term
 from onewriter_broker.jsonl.notes import Note, Notes, Placement
 from onewriter_broker.jsonl.target import Target
 from onewriter_broker.server.runtime import Runtime
-from onewriter_broker.sqlite.file.inodes import in_64_bits
 from onewriter_broker.tools.adopt import launchers
 from onewriter_broker.tools.adopt.interpreters import Unusable
 from onewriter_broker.tools.copy.mirror import Mirror

@@ -58,23 +58,42 @@ def test_it_never_spins_on_one_core():
     assert peer.share_caught([1]) == peer.spent == 0
 
 
+def hints(tmp_path, program, *, asking=True, commit_seconds=0.0, clients=1):
+    weather, seen = Weather(commit_seconds=commit_seconds), set()
+    with new_world(tmp_path, 0, weather, clients=clients) as world:
+        send = world.broker.send
+
+        def note(peer, message):
+            if message[0] == wire.REPLIES:
+                seen.add(message[3:])
+            return send(peer, message)
+
+        world.broker.send = note
+        for client in world.clients:
+            client._session._identity.update({"hints": True} if asking else {})
+            client.program = program(client)
+        world.run()
+    return seen
+
+
+def writing(client):
+    for _ in range(20):
+        yield [Request(wire.WRITE, body=COUNT)]
+
+
+def borrowing(client):
+    for _ in range(20):
+        yield [loan := Request(wire.BORROW, wire.LENDING, options={"borrow": "it is simulated"})]
+        yield 0.05
+        client._session.abandon(loan.number)
+
+
 def test_only_a_lone_client_that_asked_is_told_to_spin(tmp_path):
-    def hints(*, asking=True, commit_seconds=0.0):
-        weather, seen = Weather(commit_seconds=commit_seconds), set()
-        with new_world(tmp_path, 0, weather, clients=1) as world:
-            send = world.broker.send
+    assert hints(tmp_path, writing) == {(), (True,)}
+    assert hints(tmp_path, writing, asking=False) == {()}
+    assert hints(tmp_path, writing, commit_seconds=0.01) == {()}
 
-            def note(peer, message):
-                if message[0] == wire.REPLIES:
-                    seen.add(message[3:])
-                return send(peer, message)
 
-            world.broker.send = note
-            for client in world.clients:
-                client._session._identity.update({"hints": True} if asking else {})
-                client.program = ([Request(wire.WRITE, body=COUNT)] for _ in range(20))
-            world.run()
-        return seen
-
-    assert hints() == {(), (True,)}
-    assert hints(asking=False) == hints(commit_seconds=0.01) == {()}
+def test_a_lone_borrower_is_told_to_spin_on_any_disk(tmp_path):
+    assert hints(tmp_path, borrowing, commit_seconds=0.01) == {(), (True,)}
+    assert hints(tmp_path, borrowing, clients=3) == {()}

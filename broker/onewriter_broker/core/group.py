@@ -58,7 +58,7 @@ class Group:
         self.running_since = 0.0
         self.totals = Totals()
         self.commit_took = 0.0  # a moving average
-        self.only_client: Client | None = None  # if the last group had one member
+        self.only_client: Client | None = None  # if the last group or operation was for it alone
         self.commit_delay = CommitDelay()
         self._bytes = 0
         self._path = path
@@ -88,9 +88,12 @@ class Group:
         self._sessions.pass_on_floors()
         self.running, self.running_since = request, self._clock()
         try:
-            return self._store.operate(request, self.supervisor)
+            outcome = self._store.operate(request, self.supervisor)
         finally:
             self.running = None
+        only = None if self._queue else request.client
+        self._note_served(only, is_quick=request.op == wire.BORROW)  # a loan waits for no disk
+        return outcome
 
     def add(self, request: Request) -> None:
         request.state = MEMBER
@@ -120,8 +123,7 @@ class Group:
             self.totals.groups += 1
             self.totals.requests += len(members)
         only = members[0].client if len(members) == 1 else None
-        is_lone = only is self.only_client and self.commit_took < _QUICK_COMMIT
-        self.only_client, self._sessions.lone = only, only if is_lone else None
+        self._note_served(only, is_quick=self.commit_took < _QUICK_COMMIT)
         answer = self._sessions.answer
         for request in members:
             answer(request, request.outcome)
@@ -153,6 +155,11 @@ class Group:
         kept = [request for request in queue if request not in settled]
         queue.clear()
         queue.extend(kept)
+
+    def _note_served(self, only: Client | None, *, is_quick: bool) -> None:
+        """A client that is served alone twice running, and quickly, may spin for its next reply."""
+        self._sessions.lone = only if is_quick and only is self.only_client else None
+        self.only_client = only
 
     def _requeue(self, request: Request) -> None:
         request.client.rowid = request.rowid

@@ -19,11 +19,11 @@ from typing import Any
 
 from onewriter._protocol import wire
 from onewriter._protocol.scanning import RECEIPTS
+from onewriter._system.inodes import in_64_bits
 from onewriter_broker.core import in_doubt
 from onewriter_broker.core.messages import encode
 from onewriter_broker.core.receipts import Entry, Retention, Term
 from onewriter_broker.sqlite.file.connection import Connection
-from onewriter_broker.sqlite.file.inodes import in_64_bits
 
 FORMAT = 1
 COLUMNS = ["id", "expires", "body"]

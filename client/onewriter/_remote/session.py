@@ -42,7 +42,7 @@ class Session:
         self.asked: dict[int, tuple[int, bytes]] = {}  # the broker calls a request's function
         self.linked = False
         self.ever_welcomed = False
-        self.is_lone = False  # the broker's last commits were quick, and for this client alone
+        self.is_lone = False  # the broker has lately served only this client, and quickly
         self.attempts = 0  # to reach a broker, since one last replied
         self.obstacle = "no broker answered"
         self.silence = ""  # what is wrong, if the broker's whole process has stopped answering

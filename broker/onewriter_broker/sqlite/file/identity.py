@@ -16,7 +16,7 @@ from typing import NamedTuple
 import apsw
 
 from onewriter import _system
-from onewriter_broker.sqlite.file.inodes import InodeAt
+from onewriter._system.inodes import inode_at
 
 _INDEX = struct.Struct("=8xI2xHII8x8s56xI28xI")  # as in SQLite's "WAL-mode File Format"
 INDEX_HEADERS = 96
@@ -75,7 +75,7 @@ class Identity:
         self._sampled_page = 0
         self.seen: Index | None = None
         self._db = db
-        self._at_wal_path, self._at_shm_path = InodeAt(self.wal_path), InodeAt(self.shm_path)
+        self._wal_name, self._shm_name = os.fsencode(self.wal_path), os.fsencode(self.shm_path)
         self._signature = signature(path)
         self._sample: int | None = None
         self.inode = self._signature[0]
@@ -102,7 +102,7 @@ class Identity:
             return MOVED
         if self._shm < 0:
             return SAME  # with a rollback journal, SQLite notices new content itself
-        if self._at_wal_path() != self.wal_inode or self._at_shm_path() != self.shm_inode:
+        if inode_at(self._wal_name) != self.wal_inode or inode_at(self._shm_name) != self.shm_inode:
             return SIDECAR_LOST
         if now == self._signature:
             self.seen = index

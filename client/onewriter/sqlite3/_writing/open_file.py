@@ -26,6 +26,7 @@ from onewriter._remote import discovery, stray_wal
 from onewriter._remote.driver import Driver
 from onewriter._system import mutexes
 from onewriter._system.first_read import read_first
+from onewriter._system.inodes import inode_at
 from onewriter._system.os_errors import ignoring_os_errors
 from onewriter._system.uris import file_uri
 from onewriter.sqlite3._local.snapshot import Snapshot
@@ -90,7 +91,9 @@ class OpenFile:
         self.look_at = 0.0
         if self.is_stale() or _inode(self._path) != self._inode:
             return False
-        return not self._wal_inode or self._wal_inode == _inode(self._path + "-wal")
+        with ignoring_os_errors():
+            return self._wal_inode in (0, inode_at(os.fsencode(self._path + "-wal")))
+        return False
 
     def open_read_only(self) -> Connection:
         return Connection(_read_only_uri(self._path), uri=True, check_same_thread=False)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import onewriter
-from tests.support import column, rows
+from tests.support import column, eventually, rows
 
 INSERT = "INSERT INTO t(v) VALUES (?)"
 
@@ -170,6 +170,15 @@ def test_submitted_writes_apply_in_order_and_fail_alone(db):
     assert pending[1501].result().lastrowid == 1501
     stored = [row[0] for row in db.query("SELECT v FROM t ORDER BY id")]
     assert stored == [*range(1500), *range(1501, 3000), "last"]
+
+
+@pytest.mark.blocking
+def test_submitted_writes_go_on_once_their_caller_stops_waiting(db, path):
+    slow = "WITH n(i) AS (VALUES (1) UNION SELECT i + 1 FROM n WHERE i < 100000) SELECT 0 FROM n"
+    db.submit(INSERT.replace("VALUES (?)", f"SELECT max(0) FROM ({slow})")).result()
+    pending = [db.submit(INSERT, (n,)) for n in range(1, 10)]
+    eventually(pending[-1].done)
+    assert column(path, "SELECT v FROM t ORDER BY id") == [*range(10)]
 
 
 def test_close_waits_and_raises_the_first_error_that_nobody_read(db, path):

@@ -37,6 +37,7 @@ _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _LEASE, _LONG_LEASE = 0.3, 1.0  # a leader's, while it listens and while it connects
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
 _LINGER = 0.002  # a caller that has its results often submits more, and a new thread is dear
+_LONGEST_ASIDE = 0.05  # for which the sender leaves the channel to a caller
 _STUCK_FOR = 5.0  # how long bytes that nobody waits for may take to leave
 _NOBODY = -1  # in the place of a thread that may lead
 _PROCESS = os.urandom(8)
@@ -81,7 +82,7 @@ class Driver(Writer):
         self._abandoned: list[int] = []
         self._sender: threading.Thread | None = None
         self._target = ""  # where the path led when it was linked, if through a symbolic link
-        self._fresh_until = self._awaited_at = 0.0
+        self._fresh_until = self._awaited_at = self._aside_until = 0.0
         self._closed = self._disowned = False
         _drivers.add(self)
 
@@ -183,7 +184,7 @@ class Driver(Writer):
             self._complete_apart(request)
             return
         if session.is_full():
-            self.complete(Until(lambda: not session.is_full()))
+            self._wait_as_caller(Until(lambda: not session.is_full()))
         with inside, self._mutex:
             if session.is_gathering():
                 session.add(request, get_ident(), monotonic() + self._timeout)
@@ -196,7 +197,7 @@ class Driver(Writer):
         if not request.done:
             if self._disowned:
                 raise OutcomeUnknown("only the process that submitted a write learns its result")
-            self.complete(request)
+            self._wait_as_caller(request)
         if request.error:
             self._session.unread.pop(request.number, None)
 
@@ -351,11 +352,21 @@ class Driver(Writer):
         sender.start()
         self._sender = sender
 
+    def _wait_as_caller(self, goal: Request | Until) -> None:
+        """It will probably wait again soon, and two threads that take turns to lead are slow.
+
+        So the sender stands aside for twice as long as this wait has taken.
+        """
+        began = monotonic()
+        self.complete(goal)
+        now = monotonic()
+        self._aside_until = max(self._aside_until, now + min(2 * (now - began), _LONGEST_ASIDE))
+
     def _deliver(self) -> None:
         """Sees submitted requests through, resends included, while the caller does other things."""
         while True:
-            self.complete(Until(self._at_rest))
-            sleep(_LINGER)
+            self.complete(Until(lambda: self._at_rest() or monotonic() < self._aside_until))
+            sleep(max(self._aside_until - monotonic(), _LINGER))
             with self._thread.inside, self._mutex:
                 if self._at_rest():
                     self._sender = None

@@ -36,7 +36,7 @@ from onewriter._system.spinning import LONGEST_FOR_A_COMMIT, LONGEST_SPIN
 _SLICE = 0.1  # the longest sleep, and so the delay in noticing a deadline
 _LEASE, _LONG_LEASE = 0.3, 1.0  # a leader's, while it listens and while it connects
 _FRESH = 0.002  # a broker that was heard this recently is taken to be there
-_LINGER = 0.002  # a caller that has its results often submits more, and a new thread is dear
+LINGER = 0.002  # a caller that has its results often submits more, and a new thread is dear
 _LONGEST_ASIDE = 0.05  # for which the sender leaves the channel to a caller
 _STUCK_FOR = 5.0  # how long bytes that nobody waits for may take to leave
 _NOBODY = -1  # in the place of a thread that may lead
@@ -366,7 +366,7 @@ class Driver(Writer):
         """Sees submitted requests through, resends included, while the caller does other things."""
         while True:
             self.complete(Until(lambda: self._at_rest() or monotonic() < self._aside_until))
-            sleep(max(self._aside_until - monotonic(), _LINGER))
+            sleep(max(self._aside_until - monotonic(), LINGER))
             with self._thread.inside, self._mutex:
                 if self._at_rest():
                     self._sender = None

@@ -7,10 +7,11 @@ does the waiting, which suits any loop: Windows's can't watch ZeroMQ's descripto
 import asyncio
 import sqlite3
 from contextlib import suppress
+from threading import get_ident
 from time import monotonic
 
 from onewriter._protocol.request import Request
-from onewriter._remote.driver import Driver, Until
+from onewriter._remote.driver import LINGER, Driver, Until
 from onewriter.aio._writer import LoopWriter
 
 _Settled = list["asyncio.Future[None]"]
@@ -68,7 +69,10 @@ class LoopDriver(Driver, LoopWriter):
         while True:
             self.complete(Until(lambda: self._at_rest() or any(c.done for c in self._futures)))
             self._settle()
+            if self._at_rest() and (channel := self._channel):
+                channel.wait(LINGER)  # for the next write's reply
             with self._thread.inside, self._mutex:
+                self._listen(get_ident(), monotonic())
                 if self._at_rest() and not any(request.done for request in self._futures):
                     self._sender = None
                     return

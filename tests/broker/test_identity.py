@@ -90,9 +90,10 @@ def test_deleted_sidecars_lose_nothing(db, path, suffixes):
     assert live_files.rows(path, VALUES) == [["before"], ["after"]]
 
 
-@pytest.mark.parametrize("statx", [inodes._statx(), (None, None), (lambda *arguments: -1, list)])
+@pytest.mark.parametrize("statx", [inodes._statx, None, lambda *arguments: -1])
 def test_an_inode_is_found_however_it_can_be_asked_for(tmp_path, monkeypatch, statx):
-    monkeypatch.setattr(inodes, "_statx", lambda: statx)
+    monkeypatch.setattr(inodes, "_statx", statx)
+    monkeypatch.setattr(inodes, "_Answer", getattr(inodes, "_Answer", list), raising=False)
     name = tmp_path / os.fsdecode(b"caf\xc3\xa9")
     assert inodes.inode_at(bytes(name)) == 0
     name.symlink_to(tmp_path)
@@ -101,10 +102,20 @@ def test_an_inode_is_found_however_it_can_be_asked_for(tmp_path, monkeypatch, st
     assert inodes.inode_at(bytes(name)) == 0
 
 
-def test_a_python_without_ctypes_finds_inodes_too(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ctypes", None)
-    monkeypatch.setattr(inodes, "_statx", inodes._statx.__wrapped__)
-    assert inodes.inode_at(bytes(tmp_path)) == tmp_path.stat().st_ino
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has statx")
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "sys.modules['ctypes'] = None",
+        "sys.addaudithook(lambda event, _: event.startswith('ctypes.') and 1 / 0)",
+    ],
+)
+def test_a_python_without_ctypes_finds_inodes_too(tmp_path, obstacle):
+    code = f"""import sys; {obstacle}
+from onewriter._system.inodes import inode_at
+print(inode_at(b"."))"""
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
+    assert int(found) == tmp_path.stat().st_ino
 
 
 def test_a_transaction_whose_file_was_replaced_is_not_acknowledged(db, path):

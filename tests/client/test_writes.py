@@ -3,6 +3,7 @@ import enum
 import gc
 import pickle
 import sqlite3
+import time
 from contextlib import suppress
 
 import pytest
@@ -179,6 +180,14 @@ def test_submitted_writes_go_on_once_their_caller_stops_waiting(db, path):
     pending = [db.submit(INSERT, (n,)) for n in range(1, 10)]
     eventually(pending[-1].done)
     assert column(path, "SELECT v FROM t ORDER BY id") == [*range(10)]
+
+
+@pytest.mark.blocking
+def test_the_sender_pauses_for_only_a_small_part_of_the_timeout(db, path):
+    with onewriter.connect(path, timeout=0.1) as hasty, db.transaction():
+        with pytest.raises(onewriter.Error):
+            hasty.submit(INSERT, (1,)).result()
+        assert hasty._driver._aside_until <= time.monotonic() + 0.01
 
 
 def test_close_waits_and_raises_the_first_error_that_nobody_read(db, path):

@@ -109,7 +109,7 @@ class Driver(Writer):
         self._channel = self._sender = None
         self._closed = self._disowned = True
 
-    def complete(self, goal: Request | Until) -> None:
+    def complete(self, goal: Request | Until, look_every: float = _SLICE) -> None:
         """Send a request if it is new. Then serve the session, or sleep, until it is done."""
         me, inside, spin = get_ident(), self._thread.inside, 0.0
         request: Any = None if goal.number else goal
@@ -132,11 +132,11 @@ class Driver(Writer):
             is_overdue = False
             while True:
                 if turn is not None:
-                    turn.acquire(timeout=_SLICE)
+                    turn.acquire(timeout=look_every)
                 elif is_overdue:
                     self._check_broker(began)
                 elif (channel := self._channel) is not None:
-                    channel.wait(_SLICE, spin)
+                    channel.wait(look_every, spin)
                 else:
                     self._connect()
                 with inside, self._mutex:
@@ -355,12 +355,14 @@ class Driver(Writer):
     def _wait_as_caller(self, goal: Request | Until) -> None:
         """It will probably wait again soon, and two threads that take turns to lead are slow.
 
-        So the sender stands aside for twice as long as this wait has taken.
+        So the sender stands aside for twice as long as this wait has taken. Writes may gather
+        unsent meanwhile, and must not come near their deadlines.
         """
         began = monotonic()
         self.complete(goal)
         now = monotonic()
-        self._aside_until = max(self._aside_until, now + min(2 * (now - began), _LONGEST_ASIDE))
+        aside = min(2 * (now - began), _LONGEST_ASIDE, self._timeout / 10)
+        self._aside_until = max(self._aside_until, now + aside)
 
     def _deliver(self) -> None:
         """Sees submitted requests through, resends included, while the caller does other things."""

@@ -7,11 +7,21 @@ whose inode is compared around each commit, that makes the sync half as long aga
 import hashlib
 import os
 import sys
-from contextlib import suppress
-from functools import cache
 from typing import Any
 
+from onewriter._system.os_errors import raise_if_from_handler
+
 _FROM_HERE, _NO_FOLLOW, _INODE = -100, 0x100, 0x100  # AT_FDCWD, AT_SYMLINK_NOFOLLOW, STATX_INO
+
+# Now, and not at first use: a child that is forked during an import would hang in the same import.
+_statx: Any = None
+if sys.platform == "linux":
+    try:
+        import ctypes
+
+        _statx, _Answer = ctypes.CDLL(None).statx, ctypes.c_uint64 * 32  # a `struct statx`
+    except Exception as error:  # the program's Python lacks it, or its audit hook forbids it
+        raise_if_from_handler(error)
 
 
 def in_64_bits(inode: int) -> int:
@@ -23,22 +33,10 @@ def in_64_bits(inode: int) -> int:
 
 def inode_at(path: bytes) -> int:
     """0 if nothing is there. A symbolic link is not followed."""
-    statx, new_answer = _statx()
-    if statx and statx(_FROM_HERE, path, _NO_FOLLOW, _INODE, answer := new_answer()) == 0:
+    if _statx and _statx(_FROM_HERE, path, _NO_FOLLOW, _INODE, answer := _Answer()) == 0:
         inode: int = answer[4]
         return inode
     try:
         return os.lstat(path).st_ino
     except (FileNotFoundError, NotADirectoryError):
         return 0
-
-
-@cache
-def _statx() -> tuple[Any, Any]:
-    """The function and its `struct statx`. A program's Python may have no ctypes."""
-    if sys.platform == "linux":
-        with suppress(AttributeError, ImportError, OSError):
-            import ctypes
-
-            return ctypes.CDLL(None).statx, ctypes.c_uint64 * 32
-    return None, None

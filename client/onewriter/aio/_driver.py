@@ -7,7 +7,6 @@ does the waiting, which suits any loop: Windows's can't watch ZeroMQ's descripto
 import asyncio
 import sqlite3
 from contextlib import suppress
-from threading import get_ident
 from time import monotonic
 
 from onewriter._protocol.request import Request
@@ -67,15 +66,23 @@ class LoopDriver(Driver, LoopWriter):
 
     def _deliver(self) -> None:
         while True:
-            self.complete(Until(lambda: self._at_rest() or any(c.done for c in self._futures)))
+            self.complete(Until(lambda: self._at_rest() or self._has_results()))
             self._settle()
-            if self._at_rest() and (channel := self._channel):
-                channel.wait(LINGER)  # for the next write's reply
+            if self._at_rest():
+                self._linger()
             with self._thread.inside, self._mutex:
-                self._listen(get_ident(), monotonic())
-                if self._at_rest() and not any(request.done for request in self._futures):
+                if self._at_rest() and not self._has_results():
                     self._sender = None
                     return
+
+    def _linger(self) -> None:
+        """Wait a moment for the reply to a next write, which would otherwise need a new thread."""
+        until = monotonic() + LINGER
+        over = Until(lambda: self._has_results() or not self._channel or monotonic() >= until)
+        self.complete(over, LINGER)
+
+    def _has_results(self) -> bool:
+        return any(request.done for request in self._futures)
 
     def _settle(self) -> None:
         with self._thread.inside, self._mutex:

@@ -42,6 +42,33 @@ def test_a_grandchild_in_another_environment_is_brokered_under_dir_alone(home, b
     assert column(inside, "SELECT v FROM t") == column(outside, "SELECT v FROM t") == [1, 1]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_child_forked_while_a_thread_loads_onewriter_can_write(home):
+    code = """if 1:
+        import os, signal, sqlite3, sys, threading, time
+        loading = threading.Event()
+        def slow_down(event, arguments):
+            if event == "import" and arguments[0] == "onewriter.sqlite3._engine":
+                loading.set()
+                time.sleep(0.3)
+        def write(path):
+            with sqlite3.connect(path) as db:
+                db.execute("CREATE TABLE t AS SELECT 1")
+        sys.addaudithook(slow_down)
+        threading.Thread(target=write, args=sys.argv[1:2]).start()
+        loading.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            write(sys.argv[2])
+            os._exit(0)
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    paths = home / "parent.db", home / "child.db"
+    done = cli("run", home, "--", sys.executable, "-W", "ignore", "-c", code, *paths)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [column(path, "SELECT * FROM t") for path in paths] == [[1], [1]]
+
+
 def test_an_error_of_ours_says_whose_it_is(db, path):
     code = """if 1:
         import sqlite3, sys

@@ -3,9 +3,11 @@
 import gc
 import os
 import tempfile
+from contextlib import closing
 
 import pytest
 
+from onewriter import sqlite3
 from tests.compat.interleaving import compare
 from tests.faults.conftest import SOAK
 
@@ -29,3 +31,23 @@ def test_every_call_shows_the_same(shared_home, monkeypatch, mode):
         directories = [tempfile.mkdtemp(dir=shared_home) for _ in range(2)]
         compared += compare(seed, *directories, may_refuse=mode == "never")
     assert compared > 25 * SEEDS
+
+
+@pytest.mark.parametrize("mode", ["needed", "never"])
+@pytest.mark.parametrize("before", ["SELECT 1", "INSERT INTO t VALUES (4)"])
+def test_no_table_or_index_is_dropped_beside_a_half_read_cursor(home, monkeypatch, mode, before):
+    monkeypatch.setenv("ONEWRITER_BORROW", mode)
+    with closing(sqlite3.connect(home / "a.db")) as db:
+        db.executescript(
+            "CREATE TABLE t(a); INSERT INTO t VALUES (1), (2), (3); CREATE TABLE u(a);"
+            " CREATE INDEX i ON u(a); CREATE VIEW v AS SELECT 1"
+        )
+        db.execute(before).fetchall()
+        reader = db.execute("SELECT a FROM t")
+        for sql in "DROP TABLE u", "DROP INDEX i":
+            with pytest.raises(sqlite3.OperationalError, match="database table is locked"):
+                db.execute(sql)
+        db.execute("DROP VIEW v")
+        assert reader.fetchall()[:3] == [(1,), (2,), (3,)]
+        db.execute("DROP TABLE u")
+        assert db.execute("SELECT name FROM sqlite_master").fetchall() == [("t",)]

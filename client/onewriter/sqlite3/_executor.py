@@ -2,12 +2,13 @@
 
 import sqlite3
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from typing import Any
 
 from onewriter._protocol import scanning, wire
-from onewriter._protocol.errors import Quarantined
+from onewriter._protocol.errors import Quarantined, rebuild
 from onewriter.sqlite3._cursor import Cursor, Fetched, Shown, Standard, read_ahead, shown_by
 from onewriter.sqlite3._local.settings import Need, Settings
 from onewriter.sqlite3._local.snapshot import Reading
@@ -280,6 +281,8 @@ class Executor:
             unbound = error
             self.require_compiles(statement)
         if rows:
+            if statement.verb == "DROP" and self._destroys_beside_a_reader(statement):
+                raise rebuild(("OperationalError", "database table is locked", 6, "SQLITE_LOCKED"))
             shown, alone = shown_by(cursor), not (self._forwarder.open or local.in_transaction)
             if alone and (transaction.snapshot.is_half_read() or transaction.fetched):
                 outcome = self._in_a_transaction(partial(self._send, shown, statement, rows))
@@ -313,6 +316,13 @@ class Executor:
     def _is_own(self) -> bool:
         need = self._databases.need() or self._settings.need()
         return bool(need and need.strict)
+
+    def _destroys_beside_a_reader(self, statement: Statement) -> bool:
+        """SQLite refuses that, but the broker's can't see this connection's half-read cursors."""
+        with suppress(sqlite3.Error):
+            if self._transaction.fetched or self._transaction.snapshot.is_half_read():
+                return self._local.effects(statement).destroys
+        return False
 
     def _in_a_transaction(self, send: Callable[[], Outcome]) -> Outcome:
         """What half-read cursors have shown is checked, and the write made, in one turn."""

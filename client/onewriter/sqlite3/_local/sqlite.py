@@ -35,6 +35,7 @@ class Effects(NamedTuple):
     writes: frozenset[int]
     columns: int
     functions: frozenset[str]  # the scalar ones that it calls
+    destroys: bool  # a table or an index
 
 
 class Local:
@@ -170,6 +171,7 @@ class Local:
             frozenset(number for number, writes in opened if writes),
             next((step[3] for step in program if step[1] == "ResultRow"), 0),
             frozenset(_name(step[5]) for step in program if step[1] == "Function"),
+            any(step[1] == "Destroy" for step in program),
         )
 
     def schemas_changed_by(self, statement: Statement) -> set[str]:

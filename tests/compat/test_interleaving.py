@@ -51,3 +51,18 @@ def test_no_table_or_index_is_dropped_beside_a_half_read_cursor(home, monkeypatc
         assert reader.fetchall()[:3] == [(1,), (2,), (3,)]
         db.execute("DROP TABLE u")
         assert db.execute("SELECT name FROM sqlite_master").fetchall() == [("t",)]
+
+
+@pytest.mark.timeout(60)
+def test_a_repeated_create_does_not_keep_asking_for_a_writer_that_is_held(home):
+    with (
+        closing(sqlite3.connect(home / "a.db", timeout=0)) as db,
+        closing(sqlite3.connect(home / "a.db")) as holder,
+    ):
+        holder.execute("CREATE TABLE t(a)")
+        holder.execute("BEGIN IMMEDIATE")
+        for _ in range(2):
+            db.execute("CREATE TEMP TABLE IF NOT EXISTS j AS SELECT a FROM t")
+        db.execute("CREATE TEMP TABLE k AS SELECT a FROM t")
+        with pytest.raises(sqlite3.OperationalError, match="table k already exists"):
+            db.execute("CREATE TEMP TABLE k AS SELECT a FROM t")

@@ -252,7 +252,8 @@ class Executor:
         """What SQLite does before it waits: it compiles and binds. True if that was all to do."""
         self.read_schema()
         if statement.verb == "CREATE" and not self.written_by(statement):
-            self.read_locally(cursor, statement, parameters)
+            # Compiled anew, since the cached one may still want to write, and come back here.
+            self.read_locally(cursor, Statement(statement.sql), parameters)
             return True
         self.require_compiles(statement)
         if parameters is not None:
